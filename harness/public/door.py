@@ -133,9 +133,9 @@ class Door:
 
     def _without_quotes(self, failure: Failure) -> dict[str, Any]:
         """Return new values for those fields of a failure that may quote a captured request."""
-        names = log_lines.names_in_code(failure.excerpt)
         if failure.check:  # its words are the sanitizer's own, with names from the code
             return {"message": self.text(failure.message)}
+        names = log_lines.names_in_code(failure.excerpt)
         fields: dict[str, Any] = {"message": self.text(captured.safe_start(failure.message, names))}
         # The exception and its place may come from a traceback that a customer has pasted into a prompt.
         if failure.exception and not log_lines.is_public_exception(failure.exception):

@@ -28,14 +28,14 @@ class HuntState:
         self.looked: dict[int, Looked | None] = {}  # by variant: what the sanitizer has checked
         self.finds: dict[int, Find] = {}
         self.lead_ups: dict[int, list[events.Probe]] = {}  # by find: its boot's last probes, ending with its own
-        self._triaged: set[int] = set()  # the numbers of the finds whose fate is final
+        self._triaged = 0  # how many of the finds have their final fate
         self._recent: deque[events.Probe] = deque(maxlen=_REMEMBERED)  # the last probes of the present boot
         self._boot: int | None = None  # the number of that boot
 
     @property
     def all_waiting(self) -> list[Find]:
         """The failures that have not been triaged to their end. They are triaged in order."""
-        return [self.finds[number] for number in range(len(self._triaged) + 1, len(self.finds) + 1)]
+        return [self.finds[number] for number in range(self._triaged + 1, len(self.finds) + 1)]
 
     @property
     def waiting(self) -> Find | None:
@@ -93,7 +93,7 @@ class HuntState:
         # A reduced find still waits for its own run. One whose lead-up is gone has been dealt with below.
         if find.fate == Fate.REDUCED or find.number not in self.lead_ups:
             return
-        self._triaged.add(find.number)
+        self._triaged += 1
         probe = self.lead_ups.pop(find.number)[-1]
         known = self._known_at(probe)
         is_explained = find.trigger and triggers.matches(find.trigger, parts_in(find.traffic))

@@ -10,7 +10,6 @@ from harness.commands.run.minimize import Minimizer
 from harness.commands.shared.retest import Retester
 from harness.journal.cases import case_of
 from harness.records import events
-from harness.records.followups import Retest
 from harness.records.result import FollowUps
 from harness.runner.budget import LimitReachedError
 from harness.runner.options import Job
@@ -58,13 +57,6 @@ def _was_sanitized(job: Job, retester: Retester) -> bool:
     return retester.point(retester.case.failing, {}).server.sanitize and not job.options.git_bisect
 
 
-def _on_stock_vllm(retester: Retester) -> Retest:
-    """Send the failing probe to one server without the sanitizer, where a reply in full counts as served."""
-    return retester.with_case(**dict(retester.case.for_replies_alone())).retest(
-        "stock vLLM", {"sanitize": False}, boots=1
-    )
-
-
 def _not_done(runner: Runner, job: Job, variant: int) -> list[str]:
     """Name the follow-ups that a failed variant should get in this job, and has not had."""
     done = runner.state.findings[variant].follow_ups
@@ -106,7 +98,8 @@ def _follow_up(runner: Runner, job: Job, variant: int) -> None:
     if (shrunk := finding.follow_ups.shrunk) and not shrunk.generated:
         record(FollowUps(shrunk=shrunk.model_copy(update={"generated": try_generated(runner, after_shrinking)})))
     if not finding.follow_ups.stock and _was_sanitized(job, after_shrinking):
-        record(FollowUps(stock=_on_stock_vllm(after_shrinking)))
+        by_reply = Retester(runner, job.scenario, after_shrinking.case.for_replies_alone())
+        record(FollowUps(stock=by_reply.retest("stock vLLM", {"sanitize": False}, boots=1)))
     if options.diagnose:
         is_saved = finding.follow_ups.diagnosis is not None
         redo(lambda: FollowUps(diagnosis=diagnose(after_shrinking, after_shrinking.case.failure)), is_saved=is_saved)

@@ -8,7 +8,7 @@ from typing import Any
 from harness.commands.shared.retest import Retester
 from harness.commands.verify import around
 from harness.commands.verify.probes import FixProbe, ProbeMaker
-from harness.commands.verify.tester import Before, FixTester, flaws_in
+from harness.commands.verify.tester import Before, FixTester, flaws_in, sent_for_fix
 from harness.journal.state import EndedProbe, RunState, counts_of
 from harness.records.followups import Effect, Proof, ProofRow, Reason, Retest, Role, Ruling, Why
 from harness.records.looked import in_all
@@ -23,6 +23,7 @@ from harness.scenario.schema import Server
 from harness.search.chance import Clearance
 
 _RECORDED = "in the run itself"
+_AFTER = "after"  # the label of the probes that the changed server gets
 _GAUGES = 2  # requests to the old server, where the run's own replies are too short to compare with
 
 
@@ -65,7 +66,7 @@ class Verifier:
         if obstacle := self.runner.obstacle(self._maker.point(failing).server):
             return self._proof(Reason(why=Why.OBSTACLE, detail=obstacle))
         self._evidence.before, before = self._reproduce_before()
-        tester = FixTester(self.runner, self._maker, self._evidence, before, "after")
+        tester = FixTester(self.runner, self._maker, self._evidence, before, _AFTER)
         if tester.is_open:
             self._send_failing(tester, failing)
         else:
@@ -80,7 +81,7 @@ class Verifier:
 
     def prove_unharmed(self) -> Proof:
         """Check that a variant which passed in the run still serves every rung. A change may move the crash there."""
-        tester = FixTester(self.runner, self._maker, self._evidence, Before(), "after")
+        tester = FixTester(self.runner, self._maker, self._evidence, Before(), _AFTER)
         rungs = self._rungs()
         for index, probe in enumerate(rungs):
             self.runner.expect(self._servers_for(rungs[index + 1 :]))
@@ -145,7 +146,7 @@ class Verifier:
         retester, runner, rungs = self.retester, self.runner, self._rungs()
         retester.run_controls([probe.saved for probe in (failing, *rungs)], self._settings_after)
         linger = retester.scenario.timeouts.linger
-        after = retester.retest("after", self._settings_after, then=self._servers_for(rungs), linger=linger)
+        after = retester.retest(_AFTER, self._settings_after, then=self._servers_for(rungs), linger=linger)
         tester.add(Role.FAILING, failing, after, may_be_rejected=True)
         if boot := runner.state.boots.get(after.boot or 0):
             self._evidence.limits = self._old_limit, boot.resolved.get("max_model_len", 0)
@@ -250,6 +251,7 @@ class Verifier:
         lacks_draft_counters = any(
             not (measured.after or measured.switched_off) for measured in self._evidence.drafting
         )
+        sent_after = sent_for_fix(self.runner.state, self.retester.case.variant, _AFTER)
         return Proof(
             variant=self.finding.variant,
             axis=self.finding.axis,
@@ -258,16 +260,9 @@ class Verifier:
             objection=objection,
             rows=rows,
             note=reasons.worded(Reason(why=Why.NO_COUNTERS)) if lacks_draft_counters and not objection else "",
-            looked=in_all(ended.outcome.looked for ended in self._sent_after()),
+            looked=in_all(ended.outcome.looked for ended in sent_after),
             differences=self._differences,
         )
-
-    def _sent_after(self) -> list[EndedProbe]:
-        """Return the probes that this variant's changed server has been sent, with or without the sanitizer."""
-        of_variant = (
-            each for each in self.runner.state.ended_probes if each.probe.variant == self.retester.case.variant
-        )
-        return [each for each in of_variant if each.probe.followup.startswith("after")]
 
     def _result_before(self, row: ProofRow) -> Retest | None:
         """Return what the request in one row of the proof did before the change, or None if it was not tried.

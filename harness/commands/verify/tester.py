@@ -11,7 +11,7 @@ from itertools import count
 from harness.commands.shared import sequences
 from harness.commands.verify.probes import FixProbe, ProbeMaker
 from harness.journal.deaths import deaths_in
-from harness.journal.state import EndedProbe
+from harness.journal.state import EndedProbe, RunState
 from harness.probe.measuring import measures, total
 from harness.records.followups import Effect, ProofRow, Retest, Role
 from harness.records.measures import Counts
@@ -100,12 +100,7 @@ class FixTester:
             may_be_rejected=may_be_rejected and self.evidence.accept_rejection,
         )
         self.evidence.rows.append(row)
-        sent_for_this_fix = [
-            ended
-            for ended in state.ended_probes
-            if ended.probe.variant == variant and ended.probe.followup.startswith(self._label)
-        ]
-        self.evidence.deaths = deaths_in(sent_for_this_fix)
+        self.evidence.deaths = deaths_in(sent_for_fix(state, variant, self._label))
         if boot := state.boots.get(after.boot or 0):
             self.maker.limit = boot.resolved.get("max_model_len", self.maker.limit)
         if after.effect == Effect.SERVED:
@@ -149,6 +144,12 @@ class FixTester:
     def _key(self, probe: FixProbe) -> str:
         """Return a key that is the same for probes which differ only in their prompt's seed."""
         return repr((probe.saved.value, probe.extra))
+
+
+def sent_for_fix(state: RunState, variant: int, label: str) -> list[EndedProbe]:
+    """Return the probes of a variant that were sent to test a fix, under this label."""
+    of_variant = (ended for ended in state.ended_probes if ended.probe.variant == variant)
+    return [ended for ended in of_variant if ended.probe.followup.startswith(label)]
 
 
 def flaws_in(ended: Iterable[EndedProbe]) -> list[str]:

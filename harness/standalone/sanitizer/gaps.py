@@ -32,6 +32,7 @@ def fill(interpreter: Any) -> None:
     _type_comparisons(interpreter)
     _take_first_configuration()
     _patch_language_once(interpreter)
+    _mend_launches(interpreter)
     # It computes each sum again in 64 bits, for an assert that the interpreter never makes.
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
 
@@ -41,8 +42,7 @@ def _add_libdevice(interpreter: Any) -> None:
     tl, libdevice = interpreter.tl, importlib.import_module("triton.language.extra.libdevice")
 
     def compute(function: Callable[..., Any], tensor: Any) -> Any:
-        with np.errstate(all="ignore"):
-            data = function(tensor.handle.data)
+        data = function(tensor.handle.data)
         dtype = tl.int1 if data.dtype == np.bool_ else tensor.dtype
         kind = tl.block_type(dtype, tensor.type.shape) if tensor.type.is_block() else dtype
         return tl.tensor(interpreter.TensorHandle(data, dtype), kind)
@@ -104,6 +104,10 @@ def _patch_language_once(interpreter: Any) -> None:
                 if is_alias and interpreter.tl.core.is_builtin(value) and not kernel.__module__.startswith("triton"):
                     names[name] = functools.partial(value, _semantic=interpreter.interpreter_semantic)
         return interpreter._LangPatchScope()  # an empty one, so nothing is switched back
+
+
+def _mend_launches(interpreter: Any) -> None:
+    """Take what a kernel's grid function gives as compiled code does, and silence NumPy's warnings while it runs."""
 
     @around(interpreter.GridExecutor, "__call__")
     def _(launch: Any, executor: Any, *arguments: Any, **keywords: Any) -> Any:

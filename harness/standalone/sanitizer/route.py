@@ -8,6 +8,7 @@ from typing import Any
 
 from . import ROUTE
 from .seen import SEEN
+from .wrapping import around
 
 WORKERS = "vllm.v1.worker.worker_base"
 # The functions and the attributes of vLLM that the sanitizer relies on beside its checks, with the module of each.
@@ -30,15 +31,13 @@ _POLL, _MOST_POLLS = 0.01, 500  # for requests whose clients have hung up
 
 def add_to_workers(workers: Any) -> None:
     """Turn the checks on at a worker's first real step, and give it the method that the route calls."""
-    wrapper = workers.WorkerWrapperBase
-    execute_model = wrapper.execute_model
 
-    def with_checks_on(*arguments: Any, **keywords: Any) -> Any:
+    @around(workers.WorkerWrapperBase, "execute_model")
+    def _(execute_model: Any, *arguments: Any, **keywords: Any) -> Any:
         SEEN.is_on = True
         return execute_model(*arguments, **keywords)
 
-    wrapper.execute_model = with_checks_on
-    setattr(wrapper, _METHOD, lambda self: SEEN.take())
+    setattr(workers.WorkerWrapperBase, _METHOD, lambda self: SEEN.take())
 
 
 def add_to_server(applications: Any) -> None:
