@@ -244,7 +244,7 @@ class StandIn:
         self.dead = self.stuck = self.hanging = False
         self.in_flight, self.prompts, self.barriers, self.workers = set(), {}, {}, []
         self.real = None
-        self.sanitized = os.path.exists(env.get("PYTHONPATH", "").partition(":")[0] + "/crashladder_sanitizer")
+        self.sanitized = os.path.exists(env.get("PYTHONPATH", "").partition(":")[0] + "/crashladder_inside/sanitizer")
         self.bad_access, self.positions = None, 0
         self.looked, self.lock = threading.Event(), threading.Lock()
 

@@ -63,6 +63,7 @@ class Variation(StrEnum):
 
     BOOT = "boot"  # something that is settled when the server starts
     WARMTH = "warmth"  # a server fails earlier in its first request
+    FIRST_REQUEST = "first-request"  # a server fails only in its first request
     PROMPT = "prompt"  # the same prompt always does the same
     CHANCE = "chance"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.base.errors import UntestableError
 from harness.base.files import cache_root, short_hash
-from harness.builds import repository, sanitizer, venvs
+from harness.builds import inside, repository, venvs
 from harness.models import mirror
 from harness.runtime import compile_cache
 
@@ -23,7 +23,7 @@ _PLACES = {
     "cpu/venv": "vLLM",
     "cpu/venv-0.*": "vLLM",
     f"{venvs.DOWNLOADS}/{_HASH}": "packages",
-    f"{sanitizer.KIND}/{_HASH}": "sanitizer",
+    f"{inside.KIND}/{_HASH}": "sanitizer",
     f"{repository.KIND}/{_HASH}": "git history",
 }
 

@@ -279,8 +279,8 @@ class WheelCatalog(Catalog):
 
     def _known_releases(self, rungs: Sequence[str], server: Server) -> Sequence[str]:
         """Return the community's CPU builds if they have every rung, and otherwise all of vLLM's releases."""
-        if self._variant(server) == CPU and {*rungs} <= {*community.RELEASES}:
-            return list(community.RELEASES)
+        if self._variant(server) == CPU and {*rungs} <= {*community.IN_A_ROW}:
+            return list(community.IN_A_ROW)
         return self._repository.releases()
 
     def _venv(self, server: Server) -> Venv:

@@ -66,6 +66,7 @@ def from_settings(server: Server, handle: Handle, configs: Configs, catalog: Cat
         patches=input_files.hashes(server.patch),
         diffs=patches.texts(server),
         sanitized=server.sanitize,
+        gpu_paths=server.gpu_paths,
     )
     build_fields = catalog.facts(server)
     return environment.model_copy(update=build_fields | {"commit": build_fields.get("commit") or handle.get("commit")})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.base.errors import MissingBuildError, OutOfReachError, UntestableError
 from harness.base.terms import Say
-from harness.builds import installed, patches, sanitizer
+from harness.builds import inside, installed, patches
 from harness.builds.catalog import Catalog
 from harness.models import hub
 from harness.models.overlay import changed_copy
@@ -28,7 +28,7 @@ class Preparer:
         self._defects: dict[str, str | None] = {}  # why each environment that has been tried is broken, or None
         self._versions: dict[str, str | None] = {}  # the version of vLLM that each environment has reported
         self._patched: dict[str, tuple[Path, str]] = {}  # each patched vLLM's folder, and the PYTHONPATH for it
-        self._sanitizers: dict[str, tuple[Path, str]] = {}  # the same for the sanitizer of each environment
+        self._insides: dict[str, tuple[Path, str]] = {}  # the same for the sanitizer and `gpu_paths`
 
     def obstacle(self, server: Server) -> str | None:
         """Check and fetch what a server needs. Return why it cannot boot, or None if it can.
@@ -37,7 +37,8 @@ class Preparer:
         found broken later counts too. Raises OutOfReachError if no other build could be fetched either.
         """
         needs_key = _download_key(server) + repr((server.container, server.target_config, server.draft_config))
-        needs_key += repr((server.args.get("load-format"), hub.own_cache(server), server.sanitize and server.env))
+        needs_key += repr((server.args.get("load-format"), hub.own_cache(server)))
+        needs_key += repr((server.inside, server.env)) if server.inside else ""
         needs_key += repr((server.nodes, gpu_count.ranks(server))) if server.nodes else ""
         if needs_key not in self._obstacles:
             try:
@@ -96,7 +97,7 @@ class Preparer:
 
         It names an image or an environment in place of `vllm`. A model whose config the scenario changes is replaced by
         a changed copy, which is a local folder and so has no revision. Any patched vLLM is put on its PYTHONPATH,
-        and the sanitizer before that.
+        and the sanitizer or `gpu_paths` before that.
         """
         server = self._catalog.located(server)
         if self._runtime.ignores(("server", "patch")):  # an attached server, whose files crashladder cannot change
@@ -114,13 +115,13 @@ class Preparer:
             )
         if server.patch:
             server = self._with_patch(server)
-        return self._with_sanitizer(server) if server.sanitize else server
+        return self._with_inside(server) if server.inside else server
 
-    def _with_sanitizer(self, server: Server) -> Server:
-        """Return the server with the sanitizer mounted and first on its PYTHONPATH."""
-        if (key := _environment_key(server)) not in self._sanitizers:
-            self._sanitizers[key] = sanitizer.made_for(server, self._runtime, self._say)
-        folder, search_path = self._sanitizers[key]
+    def _with_inside(self, server: Server) -> Server:
+        """Return the server with the parts that run inside it mounted, and first on its PYTHONPATH."""
+        if (key := _environment_key(server) + repr(server.inside)) not in self._insides:
+            self._insides[key] = inside.made_for(server, self._runtime, self._say)
+        folder, search_path = self._insides[key]
         return _with_mounts(server, folder).model_copy(update={"env": server.env | {"PYTHONPATH": search_path}})
 
     def _with_patch(self, server: Server) -> Server:

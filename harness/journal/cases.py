@@ -165,9 +165,9 @@ def _clearance(finding: SearchResult, shrunk_lines: Sequence[int]) -> Clearance:
 
 
 def _needs_a_boot_each(finding: SearchResult, lines: Sequence[int]) -> bool:
-    """Return True if a server can show the failure only once: as it starts, or after some amount of traffic."""
+    """Return True if a server can show the failure only once: as it starts, at first, or after some traffic."""
     at_boot = bool(finding.failure and finding.failure.symptom == Symptom.BOOT)
-    return at_boot or _accumulates(finding, lines) or finding.conclusion == Conclusion.CUMULATIVE
+    return at_boot or finding.only_first or _accumulates(finding, lines) or finding.conclusion == Conclusion.CUMULATIVE
 
 
 def _accumulates(finding: SearchResult, lines: Sequence[int]) -> bool:

@@ -59,6 +59,8 @@ def result_of(state: RunState, variant: int, verdict: Verdict) -> SearchResult:
         boot_rate=Rate(failures=failing_boots, trials=counted_boots),
         passing_boots=verdict.passing_boots,
         variation=verdict.variation,
+        only_first=evidence.axis.counts_only_first,
+        sent_first=[plan.value(position) for position in _sent_first(evidence)],
         lag=_lag(evidence),
         answered_first=_was_answered_first(verdict, probes),
         confidence=confidence,
@@ -128,6 +130,12 @@ def _confidence(verdict: Verdict) -> float | None:
     if verdict.confidence is None or verdict.conclusion == Conclusion.SCATTERED:
         return None
     return int(verdict.confidence * 10_000) / 10_000
+
+
+def _sent_first(evidence: Evidence) -> list[int]:
+    """Return the positions that have passed or failed as a server's first request."""
+    passed = filter(evidence.passed_fresh, evidence.values.passing)
+    return sorted({*passed, *(failure.value for failure in evidence.all_failures if failure.fresh)})
 
 
 def _lag(evidence: Evidence) -> Lag | None:

@@ -50,7 +50,10 @@ class _Tally:
         return sorted({*self._passed, *self._failed, *self._notes, *self._restarts})
 
     def add_passes(self, evidence: Evidence) -> None:
-        for index in evidence.passed:
+        """Count the passes. Where only first requests count, a value that was never one has its other passes."""
+        answered = evidence.values.answered
+        never_first = (index for index in evidence.all_passed if evidence.probes[index].value not in answered)
+        for index in (*evidence.passed, *never_first):
             passed = self._probes[index]
             self._passed[passed.probe.position].append(passed.outcome)
 
@@ -64,7 +67,7 @@ class _Tally:
             self._failed[failure.value].append(outcome)
             if failure.signature == signature:
                 self._own_failures[failure.value] += 1
-            if not outcome.server_survives:
+            if outcome.ended_server:
                 self._restarts[failure.value] += 1
 
     def add_deaths(self, deaths: Sequence[Death]) -> None:
@@ -103,7 +106,7 @@ class _Tally:
         return ValueRow(
             value=self._plan.value(position),
             rung=position in problem.rungs and not problem.scan,
-            passes=passes,
+            passes=passes or len(passed),
             failures=self._own_failures[position],
             other_failures=len(failed) - self._own_failures[position],
             restarts=self._restarts[position],

@@ -11,6 +11,18 @@ from safetensors import TensorSpec, serialize_file
 
 _SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|mask|>")
 _VOCABULARY, _HIDDEN, _INTERMEDIATE, _HEAD = 256 + len(_SPECIAL), 128, 256, 64
+_THINKING = ("<think>", "</think>")  # which a reasoning parser needs
+_QWEN3_5_VOCABULARY = 248_320
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "linear_conv_kernel_dim": 4,
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), _HEAD),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1),
+}
+_SLIDING: dict[str, Any] = {"layer_types": ["sliding_attention"], "use_sliding_window": True, "sliding_window": 64}
+TOKENIZER = "tokenizer"  # the folder that has nothing else
 _TARGET_LAYERS = 4
 _TAPPED_LAYERS = [0, 2]  # of the target, whose hidden states a DFlash draft reads
 _CHAT_TEMPLATE = (
@@ -29,6 +41,11 @@ def missing(folder: Path) -> dict[str, Callable[[Path], None]]:
         "dflash-512": partial(write_dflash, positions=512),
         "medusa": _write_medusa,
         "prefix-lm": _write_prefix_lm,
+        "qwen3.5": _write_qwen3_5,
+        "qwen3.5-dflash": partial(_write_hybrid_draft, vocab_size=_QWEN3_5_VOCABULARY),
+        "qwen3-next": _write_qwen3_next,
+        "qwen3-next-dflash": partial(_write_hybrid_draft, **_SLIDING, num_attention_heads=4, num_key_value_heads=4),
+        TOKENIZER: partial(_write_description, config={}, more_tokens=_THINKING),
     }
     return {name: write for name, write in writers.items() if not (folder / name / "config.json").exists()}
 
@@ -42,11 +59,7 @@ def write_qwen(folder: Path, layers: int, positions: int) -> None:
 
 def write_dflash(folder: Path, positions: int) -> None:
     """Write a DFlash draft for the tiny target."""
-    config = _config("DFlashDraftModel", 1, positions) | {
-        "block_size": 16,
-        "num_target_layers": _TARGET_LAYERS,
-        "dflash_config": {"mask_token_id": _VOCABULARY - 1, "target_layer_ids": _TAPPED_LAYERS},
-    }
+    config = _dflash_config(positions, _TARGET_LAYERS, _TAPPED_LAYERS)
     # A DFlash draft uses the target's embedding and head.
     own_shapes: Shapes = {"norm": (_HIDDEN,), "hidden_norm": (_HIDDEN,), "fc": (_HIDDEN, _HIDDEN * len(_TAPPED_LAYERS))}
     _write_checkpoint(folder, config, _layer_shapes(1) | own_shapes)
@@ -63,6 +76,37 @@ def _write_prefix_lm(folder: Path) -> None:
     """Write an HRM-Text model, whose prompt vLLM cannot split into chunks. It needs `--load-format dummy`."""
     hrm_settings = {"model_type": "hrm_text", "H_cycles": 1, "L_cycles": 1}
     _write_description(folder, _config("HrmTextForCausalLM", layers=1, positions=4096) | hrm_settings)
+
+
+def _write_qwen3_5(folder: Path) -> None:
+    """Write a Qwen3.5 with one GDN layer, and the real model's vocabulary. It needs `--load-format dummy`."""
+    text = _config("", layers=2, positions=8192) | _HYBRID
+    text |= {"model_type": "qwen3_5_text", "vocab_size": _QWEN3_5_VOCABULARY, "mamba_ssm_dtype": "float32"}
+    del text["architectures"]
+    vision = {"depth": 1, "hidden_size": _HEAD, "intermediate_size": _HEAD, "num_heads": 1, "out_hidden_size": _HIDDEN}
+    kind = {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5", "dtype": "bfloat16"}
+    _write_description(folder, kind | {"text_config": text, "vision_config": vision}, _THINKING)
+
+
+def _write_qwen3_next(folder: Path) -> None:
+    """Write a Qwen3-Next with one GDN layer and two experts. It needs `--load-format dummy`."""
+    experts = {"num_experts": 2, "num_experts_per_tok": 1}
+    experts |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), _HIDDEN)
+    config = _config("Qwen3NextForCausalLM", layers=2, positions=8192) | _HYBRID | experts
+    _write_description(folder, config | {"model_type": "qwen3_next"})
+
+
+def _write_hybrid_draft(folder: Path, **changes: Any) -> None:
+    """Write a DFlash draft for a target of two layers. It needs `--load-format dummy`."""
+    _write_description(folder, _dflash_config(8192, target_layers=2, tapped=[0, 1]) | changes)
+
+
+def _dflash_config(positions: int, target_layers: int, tapped: list[int]) -> dict[str, Any]:
+    return _config("DFlashDraftModel", 1, positions) | {
+        "block_size": 16,
+        "num_target_layers": target_layers,
+        "dflash_config": {"mask_token_id": _VOCABULARY - 1, "target_layer_ids": tapped},
+    }
 
 
 def _config(architecture: str, layers: int, positions: int) -> dict[str, Any]:
@@ -118,16 +162,17 @@ def _write_checkpoint(folder: Path, config: dict[str, Any], shapes: Shapes) -> N
     _write_description(folder, config)
 
 
-def _write_description(folder: Path, config: dict[str, Any]) -> None:
+def _write_description(folder: Path, config: dict[str, Any], more_tokens: tuple[str, ...] = ()) -> None:
     """Write the tokenizer and the config. The config comes last, so a model that has one is complete."""
     folder.mkdir(parents=True, exist_ok=True)
     end_of_turn = _SPECIAL[2]
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end_of_turn, "chat_template": _CHAT_TEMPLATE}
-    for name, content in (("tokenizer", _tokenizer()), ("tokenizer_config", settings), ("config", config)):
+    tokenizer = _tokenizer((*_SPECIAL, *more_tokens))
+    for name, content in (("tokenizer", tokenizer), ("tokenizer_config", settings), ("config", config)):
         (folder / f"{name}.json").write_text(json.dumps(content, indent=1))
 
 
-def _tokenizer() -> dict[str, Any]:
+def _tokenizer(special: tuple[str, ...]) -> dict[str, Any]:
     """Return the tokenizer.json of a tokenizer with one token for each byte, followed by the special tokens.
 
     That format spells a printable byte as itself, and the unprintable ones as the letters from U+0100 on.
@@ -139,7 +184,7 @@ def _tokenizer() -> dict[str, Any]:
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": 256 + n, "content": text, "special": True, **options} for n, text in enumerate(_SPECIAL)
+            {"id": 256 + n, "content": text, "special": True, **options} for n, text in enumerate(special)
         ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,

@@ -11,7 +11,7 @@ from harness.probe.endpoint import Endpoint
 from harness.records.failure import Cause, Failure
 from harness.records.looked import Looked
 from harness.records.outcome import Outcome, Status
-from harness.standalone.sanitizer import LOGGED, ROUTE, UNTRACED
+from harness.standalone.inside.sanitizer import LOGGED, ROUTE, UNTRACED
 
 _SECONDS = 120  # it answers after the engine's present step, which may be that of a request which was cut off
 

@@ -15,12 +15,17 @@ from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.records.outcome import Outcome, Status
 from harness.scenario.schema import FailurePattern
+from harness.standalone.inside.gpu_paths import CANNOT
 from harness.traffic.checks import check_that_finds
 
 NEEDS_INDEXES = Outcome.untestable("this vLLM cannot read a GPU's UUID, so it gets indexes from now on")
 # The driver's codes for an uncorrectable error in the GPU's memory. A program can provoke the other hardware codes.
 _ECC_XIDS = {48, 95}
 _MESSAGE_LENGTH = 300
+_NEEDS_A_GPU = re.compile(
+    rf"{CANNOT}|not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|Cannot access accelerator|'_OpNamespace'"
+    r"|with arguments from the 'CPU' backend|0 active drivers"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Circumstances:
     look_for: FailurePattern | None = None
     expected: tuple[FailurePattern, ...] = ()  # the failures in the scenario's `expect`
     varies_output_length: bool = False  # the axis is max_tokens
+    gpu_paths: bool = False  # a GPU is only imitated
     git_bisect: bool = False  # a commit that cannot start is skipped
     memory_guard: str | None = None  # why the memory guard stopped the server, if it did
     node_reset: str | None = None  # which other node of the server has rebooted, if one has
@@ -90,6 +96,9 @@ def _judged_failure(outcome: Outcome, failure: Failure, seen: Circumstances) -> 
         error = f"{failure.exception}: {failure.message[:_MESSAGE_LENGTH]}"
         detail = f"Triton's interpreter cannot run {failure.function} ({error}); only --sanitize fills some of its gaps"
         return Outcome.untestable(detail, lasting=True)
+    if seen.gpu_paths and _is_beyond_imitation(failure):
+        detail = f"{failure.exception}: {failure.message[:_MESSAGE_LENGTH]}"
+        return Outcome.untestable(detail if CANNOT in detail else f"{CANNOT}: {detail}", lasting=True)
     if _is_skipped_boot(failure, seen):
         detail = f"vLLM would not start: {failure.message}"
         return Outcome(status=Status.UNTESTABLE, detail=detail, lasting=True, refused=True)
@@ -126,6 +135,11 @@ def _is_interpreters_own(failure: Failure, seen: Circumstances) -> bool:
     is_assert = "AssertionError" in f"{failure.exception} {failure.message}"
     is_inside = failure.kind == Kind.PYTHON_EXCEPTION and "/triton/runtime/interpreter.py" in failure.excerpt
     return is_inside and not (is_assert or is_named)
+
+
+def _is_beyond_imitation(failure: Failure) -> bool:
+    """Return True if a server with `gpu_paths` failed because it reached for what only a GPU has."""
+    return bool(_NEEDS_A_GPU.search(failure.message))
 
 
 def _host_error(failure: Failure) -> Outcome:

@@ -34,7 +34,7 @@ from harness.scenario.input_files import sends_unknown_text
 from harness.scenario.load import map_request_texts
 
 _View = TypeVar("_View", bound=BaseModel)
-_UNUSED_FINDING_FIELDS = ("launch", "minimized", "shrunk", "diagnosis", "stock")
+_UNUSED_FINDING_FIELDS = ("launch", "minimized", "shrunk", "diagnosis", "stock", "moved")
 _BLANK_ENVIRONMENT_FIELDS: dict[str, Any] = {"collect_env": None, "models": [], "container": None}
 _LOG_BYTES = 4_000_000  # that are read of a log that shows an answer, and of all the other logs together
 _LOG_BYTES_PER_BOOT = 400_000

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from harness.records.launch import SeenContainer
+from harness.standalone.inside import parts
 
 
 class Host(BaseModel, frozen=True):
@@ -56,6 +57,12 @@ class Environment(BaseModel, frozen=True):
     patches: dict[str, str] = {}  # each with its SHA-256
     diffs: dict[str, str] = {}  # the text of each patch, for repro.sh, if it is known
     sanitized: bool = False
+    gpu_paths: bool = False
     installed: str | None = None  # a digest of the files that it runs from, if it is known
     container: SeenContainer | None = None  # of a server that crashladder did not start, as `docker inspect` has it
     collect_env: str | None = None  # the output of `python -m vllm.collect_env`
+
+    @property
+    def inside(self) -> tuple[str, ...]:
+        """The parts of crashladder that ran inside the server."""
+        return parts(gpu_paths=self.gpu_paths, sanitizer=self.sanitized)

@@ -51,6 +51,13 @@ class Diagnosis(Retest, frozen=True):
     core_dump: Retest | None = None  # None where no core dump was needed
 
 
+class Moved(Retest, frozen=True):
+    """What a passing k did with the prompt that gives it the same sum as the k that fails."""
+
+    k: int
+    prompt_tokens: int
+
+
 class Setting(Retest, frozen=True):
     """What became of the failure without one setting, or under one control."""
 
@@ -135,6 +142,7 @@ class Why(StrEnum):
     NOT_SENT = "not-sent"  # at
     OTHER_TRAFFIC = "other-traffic"
     EAGER_MODE = "eager-mode"
+    OTHER_PATHS = "other-paths"
     NOTHING_SERVED = "nothing-served"
     TOO_FEW_PASSES = "too-few-passes"  # numbers: passes, boots, and as many `needed_`
     TOO_RARE = "too-rare"
@@ -161,6 +169,7 @@ class Role(StrEnum):
 
     FAILING = "failing"  # it failed before
     OTHER_PROMPTS = "other-prompts"  # of the failing request's shape
+    FIRST = "first"  # as a fresh server's first request: where the failure may have moved to, or also was
     LADDER = "ladder"  # a rung, or the passing side
     NEAR = "near"  # past the edge, and between the rungs
     FITS = "fits"  # the longest under a lowered limit, or a plain request, where rejections are accepted
@@ -207,6 +216,7 @@ class Proof(BaseModel, frozen=True):
     note: str = ""
     objection: Reason | None = None  # `reason`, as data
     looked: Looked | None = None  # what the sanitizer checked after the change
+    gpu_paths: bool = False  # a GPU was only imitated
     differences: list[str] = []  # what is known to have changed
 
 

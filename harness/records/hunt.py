@@ -57,6 +57,7 @@ class Find(BaseModel, frozen=True):
     number: int  # counted from 1
     variant: dict[str, Any]
     boot: int | None
+    first: bool = False  # it came in its server's first request
     requests: int  # that the hunt had sent by then, this probe's included
     probing_seconds: float  # that those took
     traffic: dict[str, Any]  # the `request` and `workload` of its probe
@@ -93,6 +94,7 @@ class Coverage(BaseModel, frozen=True):
     unreached_features: list[str] = []  # those with a goal that was not reached
     unserved: dict[str, str] = {}  # the features that fit the server, and were refused or cut short, each with how
     looked: Looked | None = None  # what the sanitizer checked
+    gpu_paths: bool = False  # a GPU was only imitated
     trouble: str | None = None  # why the server could not be hunted on
 
 

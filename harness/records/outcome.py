@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from harness.base.terms import Kind
 from harness.records.failure import Failure
 from harness.records.looked import Looked
 from harness.records.requests import RequestId
@@ -76,4 +77,7 @@ class Outcome(BaseModel, frozen=True):
 
     @property
     def server_survives(self) -> bool:
-        return not self.failure.fatal if self.failure else self.status != Status.UNTESTABLE
+        """True if the server may take another probe. NaN can stay in its caches, and would fail an innocent one."""
+        if self.failure:
+            return not self.failure.fatal and self.failure.kind != Kind.NON_FINITE
+        return self.status != Status.UNTESTABLE

@@ -47,6 +47,8 @@ class Problem:
     linger: float = 0  # seconds after a reply within which an engine may still die of it
     spare_boots: int = SPARE_BOOTS  # it ends once it has used this many beyond what its rungs need
     known: KnownFailure | None = None
+    fresh: bool = False  # only a server's first request counts
+    suspect: int | None = None  # the value that is the likeliest to fail as a server's first request
     wait: float | None = None  # seconds that a failure costs now, where spare servers make that less than a boot
 
 
@@ -60,6 +62,8 @@ class Purpose(StrEnum):
     BEYOND = "beyond"  # looks for passing values above a boundary, or failing ones below it
     CONFIRM = "confirm"
     HINT = "hint"
+    FIRST = "first"  # the likeliest value to fail as a server's first request
+    USED = "used"  # a value that has failed only as a first request, on a server that has had another
     RECHECK = "recheck"  # the passing side again, as the first request of a new boot
     SAME_PROMPT = "same-prompt"  # a prompt that passed at a failing value, to see if the prompt decides
     SWEEP = "sweep"  # decodes across the bracket; it is another point than the axis's, and so no evidence

@@ -12,7 +12,7 @@ from harness.records.build import Build
 from harness.records.deployment import Deployment
 from harness.records.environment import Environment, Hardware
 from harness.records.failure import Failure
-from harness.records.followups import Diagnosis, Effect, Minimized, Reason, Reduction, Retest, Shrunk
+from harness.records.followups import Diagnosis, Effect, Minimized, Moved, Reason, Reduction, Retest, Shrunk
 from harness.records.launch import Launch
 from harness.records.looked import Looked
 from harness.records.measures import Measures
@@ -114,7 +114,7 @@ class Outline(BaseModel, frozen=True):
     always_fails_from: Any = None  # of a band: the first value from which nothing passed
     stray_failures: list[Any] = []  # the value of each failure that looks the same, and came on the passing side
     failing_ranges: list[tuple[Any, Any]] = []
-    matches: str | None = None  # the limit that fails_at is the first to exceed; a match, not a proof
+    matches: str | None = None  # the limit that fails_at first exceeds, or its prompt's shape; a match, not a proof
     tolerance: int = 1
     gap: bool = False  # values between passes_at and fails_at gave no answer
     small_values_fail: bool = False
@@ -131,6 +131,8 @@ class SearchResult(Outline, frozen=True):
     boot_rate: Rate = Rate(failures=0, trials=0)  # the same in boots: those that failed, of those that could have
     passing_boots: int = 0  # on how many boots passes_at passed; with no failure, the fewest of any value
     variation: Variation | None = None  # what makes one value pass at one time and fail at another
+    only_first: bool = False  # only a server's first request counted
+    sent_first: list[Any] | None = None  # the values that were a server's first request; None if not recorded
     lag: Lag | None = None
     answered_first: bool = False  # the failing request got its reply, and the server then died or stuck
     confidence: float | None = None
@@ -147,6 +149,11 @@ class SearchResult(Outline, frozen=True):
     boot: int | None = None  # whose launch and log show the failure, or else the last that served
     launch: str | None = None
     resolved: dict[str, Any] = {}  # what the server made of its settings
+
+    @property
+    def varies(self) -> bool:
+        """True if the failing request may pass although it is sent just as it was."""
+        return self.variation not in {None, Variation.FIRST_REQUEST}
 
     @property
     def saw_failure(self) -> bool:
@@ -168,6 +175,7 @@ class FollowUps(BaseModel, frozen=True):
     """What became of a failure when it was tried again in other ways. Each is None until it has been done."""
 
     stock: Retest | None = None  # of a failure under the sanitizer: the same request without it
+    moved: Moved | None = None  # of a boundary in k that matches a sum
     diagnosis: Diagnosis | None = None
     shrunk: Shrunk | None = None
     minimized: Minimized | None = None
@@ -189,6 +197,11 @@ class Finding(FollowUps, CrossChecks, SearchResult, frozen=True):
         version = None if ran.laid_over else self.resolved.get("vllm")
         patches = tuple(f"{file.rpartition('/')[2]} ({digest[:8]})" for file, digest in ran.patches.items())
         return Build(version=version, commit=ran.commit, image=ran.image, digest=ran.digest, patches=patches)
+
+    @property
+    def is_imitated(self) -> bool:
+        """True if its server had `gpu_paths`."""
+        return bool(self.environment and self.environment.gpu_paths)
 
     @property
     def may_be_the_model(self) -> bool:

@@ -12,7 +12,7 @@ from packaging.version import Version
 from harness.releases import facts
 from harness.releases.facts import Facts, Sort
 from harness.releases.source import Source
-from harness.standalone.sanitizer import operators, route
+from harness.standalone.inside.sanitizer import operators, route
 
 _PACKAGE = Path(__file__).parent.parent
 # How a name of each sort stands in our own code and scenarios.

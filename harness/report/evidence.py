@@ -10,6 +10,7 @@ from harness.base.text import Quote, count_of, show_duration
 from harness.records.result import Finding
 from harness.report.wording import has_numeric_edge, quoted_value, quoted_values
 from harness.rulings import sides
+from harness.scenario import axes
 
 
 def extent(finding: Finding, quote: Quote) -> Iterator[str]:
@@ -44,6 +45,8 @@ def variation(finding: Finding, quote: Quote) -> Iterator[str]:
             sentence = f"Only some boots have the fault: {on_boots}"
         case Variation.WARMTH:
             sentence = "Warmth moves the edge: a server that has already served a request takes more than a fresh one"
+        case Variation.FIRST_REQUEST:
+            sentence = "It must come first: a server that has already served a request serves this one too"
         case Variation.PROMPT:
             sentence = f"It depends on the prompt: {rate}, and a prompt that passed kept passing"
         case Variation.CHANCE if finding.conclusion != Conclusion.FLAKY:  # the verdict of a flaky one says so
@@ -51,6 +54,22 @@ def variation(finding: Finding, quote: Quote) -> Iterator[str]:
         case _:
             return
     yield f"{sentence}." if finding.confirmed else f"{sentence} (not confirmed)."
+
+
+def first_requests(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say which values were a server's first request, if nothing failed or only such requests count.
+
+    Where each value has a server of its own, they all were.
+    """
+    first = finding.sent_first
+    if first is None or not finding.axis or axes.needs_boot(finding.axis) or axes.accumulates(finding.axis):
+        return
+    if not (finding.only_first or finding.conclusion == Conclusion.NO_FAILURE):
+        return
+    sentence = f"Tried as a fresh server's first request: {quoted_values(first, quote) or 'no value'}."
+    if any(row.passes and row.value not in first for row in finding.tested):
+        sentence += " The others came after another request, which can hide a failure."
+    yield sentence
 
 
 def ends_of_band(finding: Finding, quote: Quote) -> Iterator[str]:
@@ -92,7 +111,7 @@ def boots_of_each_side(finding: Finding, quote: Quote) -> Iterator[str]:
         return
     failed = f"on {count_of(finding.boot_rate.failures, 'boot')}"
     # If the outcome varies, boots are counted over all the failing values. Otherwise only at `fails_at`.
-    side = "the failing side" if finding.variation else quoted_value(finding.fails_at, quote)
+    side = "the failing side" if finding.varies else quoted_value(finding.fails_at, quote)
     if finding.passing_boots:
         passed = f"{quoted_value(finding.passes_at, quote)} passed on {count_of(finding.passing_boots, 'boot')}"
         yield f"{passed}, and {side} failed {failed}."

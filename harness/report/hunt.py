@@ -10,7 +10,7 @@ from harness.base.text import Quote, count_of, show_duration, show_settings, sho
 from harness.logs.bug import Bug
 from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Coverage, Fate, Find, Span
 from harness.records.result import Comparison
-from harness.report import junit, reduced, sanitizer, wording
+from harness.report import inside, junit, reduced, wording
 from harness.report.markup import block, bullets, code, folded, table
 from harness.report.tables import Table
 from harness.report.view import PublicHunt
@@ -97,7 +97,7 @@ def about_bug(hunt: PublicHunt, find: Find, quote: Quote) -> Iterator[str]:
     yield ("Known. " if find.known else "") + wording.failure_sentence(find.failure, quote)
     if result := hunt.runs.get(str(find.bug)):
         yield wording.verdict(result.findings[0], quote)
-        yield from sanitizer.without_it(result.findings[0], quote)
+        yield from inside.without_it(result.findings[0], quote)
         if not result.finished:
             command = f"crashladder run {BUGS}/{find.bug}/scenario.yaml --resume --out {BUGS}/{find.bug}"
             yield f"To finish it, in the hunt's folder: {quote(command)}."
@@ -205,8 +205,7 @@ def about_coverage(coverage: Coverage, quote: Quote) -> str:
         names = wording.listed(list(map(quote, coverage.unserved)))
         first_reason = next(iter(coverage.unserved.values()))
         sentences.append(f"Not served, though they fit the server: {names} ({quote(first_reason)}).")
-    if coverage.looked:
-        sentences.append(sanitizer.about_checks(coverage.looked))
+    sentences += inside.about(coverage.looked, gpu_paths=coverage.gpu_paths)
     return variant + " ".join(sentences)
 
 

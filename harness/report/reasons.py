@@ -19,6 +19,7 @@ _TEMPLATE_BY_REASON = {
     Why.OBSTACLE: "{detail}",
     Why.NOT_SENT: "{at}the request that failed was not sent",
     Why.OTHER_TRAFFIC: "the traffic has been edited, so the request that failed was not sent",
+    Why.OTHER_PATHS: "only one of the two runs had gpu_paths, so they did not run the same code",
     Why.EAGER_MODE: "the sanitizer turned on eager mode, which alone can end a failure; run once without it",
     Why.NOTHING_SERVED: "no request was served",
     Why.TOO_FEW_PASSES: (
@@ -50,7 +51,11 @@ _TEMPLATE_BY_REASON = {
     Why.WORSE: "the known bug began {at}and has spread since. " + _TO_ACCEPT,
     Why.RAN_BEFORE: "it ran here before, and now {detail}. To leave it out, use --skip-tag",
 }
-_WHEN = {Role.OTHER_PROMPTS: "with another prompt, ", Role.AFTER_A_WAIT: "some seconds after it was served, "}
+_WHEN = {
+    Role.FIRST: "as a fresh server's first request, ",
+    Role.OTHER_PROMPTS: "with another prompt, ",
+    Role.AFTER_A_WAIT: "some seconds after it was served, ",
+}
 
 
 def _at(settings: dict[str, Any]) -> str:

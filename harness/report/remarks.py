@@ -8,12 +8,13 @@ from itertools import groupby
 
 from harness.base.terms import Conclusion, Symptom
 from harness.base.text import Quote, count_of, show_settings
+from harness.models.shapes import is_shape
 from harness.records.failure import Failure
 from harness.records.followups import Effect, Generated, Why
 from harness.records.result import Comparison, Finding, Result
-from harness.report import builds, evidence, facts, matrix, reduced, sanitizer, traffic
+from harness.report import builds, evidence, facts, inside, matrix, reduced, traffic
 from harness.report.causes import ASYNCHRONOUS, describe_core_dump
-from harness.report.reasons import how_it_fails, worded
+from harness.report.reasons import happened, how_it_fails, worded
 from harness.report.wording import (
     effort,
     failure_sentence,
@@ -63,9 +64,10 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
     rules = [evidence.fix_doubt]
     if finding.failure:
         rules += [
-            sanitizer.without_it,
+            inside.without_it,
             builds.remarks,
             _minimized,
+            _sum,
             _boundary,
             evidence.extent,
             evidence.variation,
@@ -74,7 +76,8 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
         ]
         rules += [_earlier_probes, evidence.lag, _asynchronous, _diagnosis, _traffic, _weak_model, _aftermath]
         rules += [evidence.boots_of_each_side, evidence.confidence]
-    rules += [_other_failures, _deaths, _coverage, _short_replies, evidence.boots_without_failure, sanitizer.checks]
+    rules += [_other_failures, _deaths, _coverage, _short_replies, evidence.boots_without_failure]
+    rules += [evidence.first_requests, inside.remarks]
     return [remark for rule in rules for remark in rule(finding, quote)]
 
 
@@ -83,7 +86,7 @@ def _advice(finding: Finding) -> Iterator[str]:
     yield from builds.next_step(finding)
     if finding.not_tried and finding.failure and finding.conclusion != Conclusion.INCONCLUSIVE:
         yield "--every-rung also tries the ladder's values that the search did not need."
-    if _has_values_between_ranges(finding):
+    if _has_values_between_ranges(finding) and not finding.only_first:
         yield "--scan tries every value."
     needs_earlier_probes = bool(finding.history)
     if needs_earlier_probes and finding.axis and finding.other_failures:
@@ -125,10 +128,25 @@ def _closing_lines(result: Result, finding: Finding) -> Iterator[str]:
     yield from (f"- {remark}" for remark in remarks(finding))
 
 
+def _sum(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say which limit or shape the failure matches, and what a passing k did with the same sum."""
+    if not finding.matches:
+        return
+    what = "the shape of a speculative step" if is_shape(finding.matches) else "a limit"
+    yield f"This matches {what}: {finding.matches}. That is a match, not a proof of the cause."
+    if not (moved := finding.moved):
+        return
+    request = f"k {moved.k} with a prompt of {count_of(moved.prompt_tokens, 'token')}"
+    if moved.effect == Effect.SAME_FAILURE:
+        yield f"The failure follows that sum: {request} fails too. So lowering k only moves it."
+    elif moved.effect == Effect.SERVED:
+        yield f"But {request} has the same sum, and was served on one boot. So the sum is not shown to be the cause."
+    else:
+        yield f"It is not known whether the failure follows that sum: for {request}, {quote(happened(moved))}."
+
+
 def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say which side of the boundary fails, how exact the boundary is, and which limit it matches."""
-    if finding.matches:
-        yield f"This matches a limit: {finding.matches}. That is a match, not a proof of the cause."
+    """Say which side of the boundary fails, and how exact the boundary is."""
     if finding.tolerance > 1 and finding.conclusion != Conclusion.INCONCLUSIVE:
         yield f"The search was asked to stop once the two values were at most {finding.tolerance} apart."
     if finding.turn:  # a search over builds, which `builds.remarks` words

@@ -6,7 +6,7 @@ from harness.base.terms import Symptom
 from harness.base.text import count_of
 from harness.records.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE
 from harness.records.result import Case, Finding
-from harness.report import builds, facts, options, traffic, wording
+from harness.report import builds, facts, inside, options, traffic, wording
 from harness.report.markup import block, clipped, code, folded
 from harness.report.repro import copies, pasted, shell
 from harness.report.repro.case import Repeat, repeat_of
@@ -49,9 +49,9 @@ def launch(result: PublicResult, finding: Finding, width: int, room: int) -> Ite
         else:
             command = without_copies
             notes.append(f"It needs a copy of {copied}, under `$WORK`. {_who_makes_copies(result, finding)}")
-    if finding.environment and finding.environment.sanitized:
+    if parts := inside.names(finding):
         adds_it = " `repro.sh` adds that, so run it to see what this report shows." if finding.failure else ""
-        notes.append(f"The server also had the sanitizer, which is too long to paste.{adds_it}")
+        notes.append(f"The server also had {parts}, which is too long to paste.{adds_it}")
     if paths := facts.mounted(result, finding):
         notes.append(f"It mounts {wording.listed(list(map(code, paths)))}, which must exist first.")
     if NODE_ADDRESS in command:
@@ -146,6 +146,8 @@ def _cautions(case: Case) -> Iterator[str]:
     """Say what must be known before the failing traffic is sent."""
     if case.masked:
         yield "A secret in the request was masked: put one back, or it is not the same request."
+    if case.needs_fresh and not (case.history or case.accumulates):
+        yield "It must be the server's first request: send nothing before it, not even a warm-up."
     if case.failure.symptom == Symptom.SANITIZER:
         yield "The reply does not show the fault: only the sanitizer does."
     if case.failure.symptom == Symptom.HOST_RESET:

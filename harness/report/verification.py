@@ -8,7 +8,7 @@ from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, shortened, show_duration, show_settings, show_value
 from harness.logs.describe import one_line
 from harness.records.followups import Effect, Proof, ProofRow, Retest, Role, Ruling, Verification
-from harness.report import facts, reasons, sanitizer, tables
+from harness.report import facts, inside, reasons, tables
 from harness.report.markup import bullets, code, table
 from harness.report.view import PublicResult, PublicVerification
 from harness.report.wording import boots_used
@@ -75,11 +75,10 @@ def _notes(proof: Proof) -> Iterator[str]:
     beyond the values that the run had tried.
     """
     yield proof.note
+    yield from inside.about(proof.looked if proof.ruling == Ruling.FIXED else None, gpu_paths=proof.gpu_paths)
     if proof.ruling != Ruling.FIXED:
         return
-    if proof.looked:
-        yield sanitizer.about_checks(proof.looked)
-    elif _was_a_bad_index(proof):
+    if not proof.looked and _was_a_bad_index(proof):
         yield "a change can hide a crash and leave its bad access, which verify --sanitize looks for"
     at_failing_value = [row.after for row in proof.rows if row.after and row.role in {Role.FAILING, Role.OTHER_PROMPTS}]
     if passes := sum(retest.served for retest in at_failing_value):
@@ -164,6 +163,7 @@ def _table_row(proof: Proof, group: Sequence[ProofRow]) -> list[str]:
         request += f" to {code(show_settings(last.at))} ({count_of(len(group), 'value')})"
         # The line stands for several values, so it drops the first one's count of how often it was served.
         after = "served" if first.after and first.after.effect == Effect.SERVED else after
+    request += ", as the first request" if first.role == Role.FIRST else ""
     request += ", other prompts" if first.role == Role.OTHER_PROMPTS else ""
     acceptance = tables.number(last.measures.acceptance_rate, ".1%")
     return [code(show_settings(proof.variant)), request, _retest_cell(first.before), after, acceptance]

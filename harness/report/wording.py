@@ -50,6 +50,11 @@ def _answer(finding: Finding, quote: Quote) -> str:
     both_sides = f"{axis_name}{quoted_value(finding.passes_at, quote)} passes and {fails} fails"
     certainty = "confirmed" if finding.confirmed else "not confirmed"
     match finding.conclusion:
+        case Conclusion.SCATTERED if finding.variation == Variation.FIRST_REQUEST:
+            where = f"{axis_name}{_scattered(finding, quote)}"
+            return f"First request: {where} fails on a fresh server, and the other values tried pass ({certainty})."
+        case Conclusion.BOUNDARY if finding.variation == Variation.FIRST_REQUEST:
+            return f"Boundary: as a fresh server's first request, {both_sides} ({certainty})."
         case Conclusion.BOUNDARY:
             return f"Boundary: {both_sides} ({certainty})."
         case Conclusion.BAND if finding.variation == Variation.WARMTH:
@@ -185,6 +190,8 @@ def title(result: Result, quote: Quote = str) -> str:
     if finding.axis and any(row.failures for row in finding.tested):
         failing_setting[finding.axis] = finding.fails_at
         headline += " " + _where_it_fails(finding, finding.axis, quote)
+    if finding.variation == Variation.FIRST_REQUEST:
+        headline += " as the first request"
     context = ", ".join(
         quote(part[:_LONGEST_NAME]) for part in _circumstances(result, finding, failing_setting) if part
     )

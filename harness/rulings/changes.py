@@ -9,6 +9,7 @@ from harness.records.environment import Environment
 from harness.scenario.schema import Server
 from harness.scenario.values import dig
 
+MEND_NOTHING = ("sanitize", "gpu_paths")  # these settings of a server only show a fault, or hide it
 _SETTINGS_THAT_NAME_A_BUILD = {"vllm", "image"}
 
 
@@ -49,7 +50,7 @@ def differences(before: Ran, after: Ran) -> list[str]:
 def _changed_settings(before: Ran, after: Ran) -> list[str]:
     """Return the names of the server settings that differ, or none if those of either server are unknown.
 
-    `patch` is left out, since patches are compared by their content elsewhere, and `sanitize`, which mends nothing.
+    `patch` is left out, since patches are compared by their content elsewhere, and so is what mends nothing.
     `vllm` and `image` are left out if both servers had the same digest or commit, since two names can mean one
     build.
     """
@@ -58,7 +59,7 @@ def _changed_settings(before: Ran, after: Ran) -> list[str]:
     old = before.environment or Environment()
     new = after.environment or Environment()
     is_one_build = (old.digest and old.digest == new.digest) or (old.commit and old.commit == new.commit)
-    ignored = {"patch", "sanitize", *(_SETTINGS_THAT_NAME_A_BUILD if is_one_build else ())}
+    ignored = {"patch", *MEND_NOTHING, *(_SETTINGS_THAT_NAME_A_BUILD if is_one_build else ())}
     return [name for name, value in before.settings if name not in ignored and value != getattr(after.settings, name)]
 
 

@@ -1,7 +1,7 @@
 """How a scenario is to be run, apart from what the scenario itself says."""
 
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +142,8 @@ class Job:
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
         self._check_sanitizer()
+        if self.scenario.fresh and not self.runtime.can_restart:
+            raise UsageError("fresh needs a new server for each probe, and this one cannot be restarted")
         self.notes = registry.ignored_settings(scenario, self.runtime)
         if self.inherited:
             self.notes.append(f"the launch has these variables from the shell: {', '.join(self.inherited)}")
@@ -151,10 +153,16 @@ class Job:
     def _check_sanitizer(self) -> None:
         """Raise UsageError if the sanitizer is wanted and cannot be had, or is needed and not asked for."""
         is_wanted = any(server.sanitize for server in axes.servers(self.scenario))
-        if is_wanted and not self.runtime.starts_server:
-            raise UsageError("the sanitizer is put into the server as it starts, so crashladder must start it")
+        if not self.runtime.starts_server and any(server.inside for server in axes.servers(self.scenario)):
+            part = "the sanitizer" if is_wanted else "gpu_paths"
+            raise UsageError(f"{part} is put into the server as it starts, so crashladder must start it")
         if not is_wanted and (kind := next(filter(self.asks_for, SANITIZER_KINDS), None)):
             raise UsageError(f"the scenario names {kind}, which only the sanitizer sees", cure="give --sanitize")
+
+    @cached_property
+    def imitates_gpu(self) -> bool:
+        """True if some server of the scenario has `gpu_paths`."""
+        return any(server.gpu_paths for server in axes.servers(self.scenario))
 
     def asks_for(self, kind: Kind) -> bool:
         """Return True if the scenario looks for a failure of this kind, or expects one."""

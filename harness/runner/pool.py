@@ -201,6 +201,7 @@ class ServerPool:
             look_for=job.scenario.look_for,
             expected=tuple(item.failure for item in job.expect if item.failure),
             varies_output_length=(job.scenario.axis or "").endswith("max_tokens"),
+            gpu_paths=job.imitates_gpu,
             git_bisect=job.options.git_bisect,
             memory_guard=node_news.memory_guard,
             node_reset=node_news.reset,

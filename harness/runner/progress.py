@@ -27,6 +27,8 @@ _PURPOSE_WORDS = {
     Purpose.RECHECK: "checking this side again",
     Purpose.SAME_PROMPT: "the same prompt again",
     Purpose.CONFIRM: "confirming",
+    Purpose.FIRST: "as the first request",
+    Purpose.USED: "on a used server",
     Purpose.HINT: "near a likely edge",
     Purpose.SWEEP: "generating up to the length that failed",
 }

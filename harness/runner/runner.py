@@ -91,6 +91,11 @@ class Runner:
         """The number of the boot whose server is up."""
         return self._pool.live.number if self._pool.live else None
 
+    def would_be_first(self, settings: Server) -> bool:
+        """Return True if a probe for these settings would be its server's first request."""
+        live = self._pool.reusable(settings, fresh=False)
+        return live is None or live.fresh
+
     @property
     def room(self) -> int:
         """How many spare servers there may be."""

@@ -135,6 +135,11 @@ def is_relative_rung(name: str, rung: Any) -> bool:
     return name in LENGTH_AXES and lengths.is_relative(rung)
 
 
+def is_rung_of_k(name: str, rung: Any) -> bool:
+    """Return True for a rung such as `k+1`, which has a number in each variant."""
+    return name == "prompt_tokens" and lengths.above_k(rung) is not None
+
+
 def fixed_rungs(scenario: Scenario) -> list[dict[str, Any]]:
     """Return each value of the ladder as a mapping {axis: value}, if it is known without a server.
 
@@ -151,7 +156,8 @@ def fixed_rungs(scenario: Scenario) -> list[dict[str, Any]]:
 
 def has_values_between(name: str, rungs: list[Any]) -> bool:
     """Return True if the search may try the whole numbers between the rungs, and not only the rungs."""
-    return name not in _LISTED_ONLY and all(type(rung) is int or is_relative_rung(name, rung) for rung in rungs)
+    others = (rung for rung in rungs if not (is_relative_rung(name, rung) or is_rung_of_k(name, rung)))
+    return name not in _LISTED_ONLY and all(type(rung) is int for rung in others)
 
 
 def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
@@ -238,9 +244,14 @@ def lookup(point: Point, name: str) -> Any:
 def point_at(scenario: Point, settings: Mapping[str, Any]) -> Point:
     """Return the scenario's server, request, workload and checks (a `Point`) with the named `settings` changed.
 
-    The setting `variant` stands for all the settings of that named variant, and the others go over those. Raise
-    ValueError if the result is not valid.
+    The setting `variant` stands for all the settings of that named variant, and the others go over those. A length such
+    as `k+1` gets its number, and keeps it if this point's k is changed. Raise ValueError if the result is not valid.
     """
+    return as_written(scenario, settings).with_k_counted()
+
+
+def as_written(scenario: Point, settings: Mapping[str, Any]) -> Point:
+    """Return the same as `point_at`, but with a length such as `k+1` left as it is."""
     data = scenario.model_dump(mode="json", include=set(Point.model_fields))
     if VARIANT in settings and isinstance(scenario, Scenario):
         settings = {**scenario.variants[settings[VARIANT]], **{k: v for k, v in settings.items() if k != VARIANT}}
@@ -248,6 +259,11 @@ def point_at(scenario: Point, settings: Mapping[str, Any]) -> Point:
     for name in sorted(settings, key=lambda name: len(path_of(name))):
         data = assign(data, path_of(name), settings[name])
     return Point.model_validate(data)
+
+
+def generated_prompt(length: int) -> dict[str, Any]:
+    """Return the settings that give a request a generated prompt of this length, also in place of a literal one."""
+    return {"prompt_tokens": length, "prompt": None, "messages": None}
 
 
 def variants(scenario: Scenario) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from harness.base.text import nearest, unknown
 from harness.scenario import versions
 from harness.scenario.container import Container
 from harness.scenario.flag_names import flag_name, turned_round
-from harness.scenario.lengths import Lengths
+from harness.scenario.lengths import Lengths, with_k_counted
 from harness.scenario.needs import Machine
 from harness.scenario.section import MistakeError, Section, first_cause, mistake_at
 from harness.scenario.speculative import K, always_drafts, tidy_speculative
@@ -32,6 +32,8 @@ from harness.scenario.values import (
     tidy_option,
 )
 from harness.scenario.workload import Request, Seconds, Workload, fitted_parts, leaves
+from harness.standalone import inside
+from harness.standalone.inside import gpu_paths
 from harness.traffic.checks import CHECK_KINDS, Checks
 from harness.traffic.checks.check import Setting
 
@@ -103,7 +105,9 @@ class Server(Section):
     patch: Annotated[Texts, BeforeValidator(lambda files: files or ())] = ()
     """One or more diffs to apply to a copy of vLLM."""
     sanitize: Switch = False
-    """Check each index before it is used, inside the server. It turns on eager mode."""
+    """Check each index before it is used, inside the server. Without `gpu_paths`, it turns on eager mode."""
+    gpu_paths: Switch = False
+    """On the CPU, take a GPU's code paths where that can be done."""
     args: dict[str, Any] = {}
     """Any other flag. `false` gives `--no-flag`, `null` nothing, a list several values, and a mapping JSON."""
     env: dict[str, Text] = {}
@@ -209,16 +213,33 @@ class Server(Section):
                 raise MistakeError(f"server.{key} sets this too; keep that one", "args", flag)
         if self.draft_config and self.draft and "model" not in self.draft:
             raise MistakeError("this draft is part of the target; use target_config", "draft_config")
+        if self.gpu_paths and self.vllm and self.vllm not in gpu_paths.RELEASES:
+            raise MistakeError(f"it knows vLLM {' and '.join(gpu_paths.RELEASES)}, and not {self.vllm}", "gpu_paths")
         return self
 
     @property
+    def inside(self) -> tuple[str, ...]:
+        """The parts of crashladder that run inside the server."""
+        return inside.parts(gpu_paths=self.gpu_paths, sanitizer=self.sanitize)
+
+    @property
+    def is_made_eager(self) -> bool:
+        """True if only the sanitizer puts it in eager mode. An imitated graph runs Python, so it needs none."""
+        return self.sanitize and not self.gpu_paths and self.args.get("enforce-eager") is not True
+
+    @property
     def is_eager(self) -> bool:
-        """True if it runs with no CUDA graph and no compiled code, as it must for the sanitizer."""
-        return self.sanitize or self.args.get("enforce-eager") is True
+        """True if it runs with no CUDA graph and no compiled code."""
+        return self.is_made_eager or self.args.get("enforce-eager") is True
 
     @property
     def is_for_cpu(self) -> bool:
-        return self.env.get("VLLM_TARGET_DEVICE") == "cpu"
+        return self.gpu_paths or self.env.get("VLLM_TARGET_DEVICE") == "cpu"
+
+    @property
+    def k(self) -> int:
+        """The number of speculative tokens, or 0 if the scenario gives none."""
+        return (self.draft or {}).get(K) or 0
 
     @property
     def draft(self) -> dict[str, Any] | None:
@@ -370,6 +391,14 @@ class Point(Section):
                 return True
         return False
 
+    def with_k_counted(self) -> "Point":
+        """Return the point with a number for each prompt length such as `k+1`, also in its workload's parts."""
+        k = (self.server.speculative or {}).get(K)
+        blocks = {name: getattr(self, name) for name in ("request", "workload")}
+        counted = {name: with_k_counted(dict(block), k) for name, block in blocks.items()}
+        changed = {name: type(block)(**counted[name]) for name, block in blocks.items() if counted[name] != dict(block)}
+        return self.model_copy(update=changed) if changed else self
+
     def fitted(self, limit: int | None) -> "Point":
         """Return the point with a number for each prompt length of `max` or `max-N`, also in its workload's parts.
 
@@ -408,6 +437,8 @@ class Scenario(Point):
     """The settings that each name under `matrix.variant` stands for. It is filled in from there."""
     scan: Switch = False
     """Try every value from the ladder's first to its last."""
+    fresh: Switch = False
+    """Give every value a fresh server each time, and count only that server's first request."""
     repeats: Positive = 2
     """How many times a value must pass, at least, to count as passing."""
     look_for: FailurePattern | None = None

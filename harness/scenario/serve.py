@@ -31,7 +31,7 @@ def _settings(server: Server) -> dict[str, Any]:
     # The model is left out, since the launch adds it apart from the flags.
     settings = {flag: getattr(server, key) for flag, key in OWN_KEYS.items() if flag != "model"}
     settings["speculative-config"] = server.draft
-    for_sanitizer = {"enforce-eager": True} if server.sanitize else {}
+    for_sanitizer = {"enforce-eager": True} if server.is_made_eager else {}
     return {flag: value for flag, value in settings.items() if value is not None} | server.args | for_sanitizer
 
 

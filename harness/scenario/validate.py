@@ -133,14 +133,14 @@ def _read_value(scenario: Scenario, name: str, value: Any, *location: str | int)
             raise MistakeError(unknown("variant", str(value), scenario.variants), *location)
         return str(value)
     with mistake_at(*location):
-        return axes.lookup(axes.point_at(scenario, {name: value}), name)
+        return axes.lookup(axes.as_written(scenario, {name: value}), name)
 
 
 def _read_values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> list[Any]:
     """Return the parsed values of one axis, without duplicates. Raise MistakeError if one is wrong.
 
     `block` is "ladder" or "matrix", and `typed` is the setting's name as it was written. A ladder of numbers is sorted,
-    with any `max-N` and `max` after them in rising order.
+    with any such as `k+1` before them, and any `max-N` and `max` after them.
     """
     name = axes.short_name(typed)
     if not 0 < len(values) <= MAX_RUNGS:
@@ -157,11 +157,11 @@ def _read_values(scenario: Scenario, block: str, typed: str, values: list[Any]) 
                 continue
         if (value := _read_value(scenario, name, written, block, typed, index)) not in parsed:
             parsed.append(value)
-    is_numbers = all(type(value) in (int, float) for value in parsed)
+    is_numbers = all(type(value) in (int, float) or axes.is_rung_of_k(name, value) for value in parsed)
     if offsets_from_max and (scenario.request.is_literal or not is_numbers):
         raise MistakeError("the rung `max` needs a generated prompt, and numbers beside it", block, typed)
     if block == "ladder" and is_numbers:
-        parsed.sort()
+        parsed.sort(key=lambda value: (0, lengths.above_k(value)) if isinstance(value, str) else (1, value))
     return [*parsed, *map(lengths.relative, sorted(offsets_from_max, reverse=True))]
 
 
@@ -178,6 +178,9 @@ def _check_combinations(scenario: Scenario) -> None:
             axes.point_at(scenario, settings)
         except ValidationError as error:
             raise MistakeError(f"with {settings}: {first_cause(error)}", "matrix") from None
+        except MistakeError as error:  # a length that follows k
+            in_ladder = axes.is_rung_of_k(scenario.axis or "", first_rung.get(scenario.axis or ""))
+            raise MistakeError(str(error), *(["ladder"] if in_ladder else error.location)) from None
         for block in ("ladder", "matrix"):
             for name in getattr(scenario, block):
                 is_inside_speculative = axes.path_of(name)[:2] == ("server", "speculative") and name != "speculative"
@@ -224,6 +227,8 @@ def _check_scan(scenario: Scenario) -> None:
     rungs = scenario.ladder[scenario.axis]
     if axes.is_relative_rung(scenario.axis, rungs[-1]):
         raise MistakeError("a scan needs a number as its last rung, not `max`", "scan")
+    if axes.is_rung_of_k(scenario.axis, rungs[0]):
+        raise MistakeError(f"a scan needs numbers as its rungs, not `{rungs[0]}`", "scan")
     if not axes.has_values_between(scenario.axis, rungs):
         return
     size = rungs[-1] - rungs[0] + 1

@@ -78,7 +78,7 @@ class Request(Section):
     """The `request` block: the prompt and the options of each request."""
 
     prompt_tokens: Length = None
-    """The prompt's exact length, with any chat template: 100 unless set. Also `max`, `max-3` or `{min: 1, max: 4k}`."""
+    """The exact length, with any chat template: 100 unless set. Also `max`, `max-3`, `k+1` or `{min: 1, max: 4k}`."""
     prompt: Annotated[str | list[int] | None, BeforeValidator(_read_prompt)] = None
     """A literal prompt, as text or token ids."""
     messages: Annotated[list[dict[str, Any]] | None, BeforeValidator(from_json)] = None

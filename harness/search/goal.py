@@ -15,6 +15,7 @@ class Goal:
     known: KnownFailure | None  # a failure of an earlier run, which must be shown to be gone
     predictions: tuple[Hint, ...]  # where the last run and the configs' limits put an edge, the most trusted first
     follows_hints: bool
+    suspect: int | None  # the value to send as the first request of the first server
 
 
 def goal_of(problem: Problem) -> Goal:
@@ -31,4 +32,5 @@ def goal_of(problem: Problem) -> Goal:
         known=problem.known,
         predictions=(*last_boundary, *limits),
         follows_hints=not (problem.midpoint or problem.scan),
+        suspect=problem.suspect,
     )

@@ -7,10 +7,10 @@ surprising outcome sends the search back to an earlier phase by itself.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from harness.records.problem import Problem
+from harness.records.problem import Problem, Purpose
 from harness.search import verdicts
 from harness.search.evidence.tally import Evidence, read_evidence
-from harness.search.phases import confirm, find, narrow, stop, witness
+from harness.search.phases import confirm, find, first, narrow, stop, witness
 from harness.search.probes import NextProbe, ScoredProbe
 from harness.search.verdicts import Verdict
 
@@ -18,6 +18,7 @@ Phase = Callable[[Evidence], NextProbe | Verdict | None]
 
 PHASES: tuple[Phase, ...] = (
     stop.early,  # comes first, since every other phase would ask again for a server that cannot be had
+    first.next_probe,  # before any other request can disarm a fresh server, or replace a used one
     find.next_probe,  # a first failure, or enough passes to say that there is none
     narrow.next_probe,  # the two neighbouring values between which the failure starts
     confirm.next_probe,  # costs the most boots for one value, so it waits until the values no longer move
@@ -36,7 +37,7 @@ def decide(problem: Problem, probes: Sequence[ScoredProbe], live: bool) -> NextP
         return owed
     decision = _ask_phases(evidence)
     if isinstance(decision, NextProbe):
-        if evidence.axis.is_always_fresh:
+        if evidence.axis.is_always_fresh or (evidence.axis.counts_only_first and decision.purpose != Purpose.USED):
             decision = replace(decision, fresh=True)
         decision = stop.out_of_boots(evidence, decision) or decision
     # Whether the last pass needs a witness depends on what is to follow it.

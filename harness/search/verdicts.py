@@ -92,6 +92,8 @@ def _verdict_on(evidence: Evidence, answer: Answer, failures: list[Failed]) -> V
         is_plain_refusal = evidence.certain and not evidence.values.mixed  # chance has no part in it
         confidence = None if is_plain_refusal else answer.confidence
         verdict = replace(verdict, confidence=confidence, passing_boots=evidence.boots_passed(answer.passes_at))
+    if evidence.axis.counts_only_first and evidence.is_disarmed:
+        verdict = replace(verdict, variation=Variation.FIRST_REQUEST)
     return _with_rates(evidence, verdict, answer, failures)
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 import triton
 import triton.language as tl
-from crashladder_sanitizer.seen import SEEN
+from crashladder_inside.sanitizer.seen import SEEN
 from triton.language.extra import libdevice
 
 exp = tl.exp

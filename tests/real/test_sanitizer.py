@@ -11,7 +11,8 @@ import harness
 from harness.base.files import cache_root
 from harness.builds import wheels
 from harness.scenario import examples
-from harness.standalone import sanitizer
+from harness.standalone import inside
+from harness.standalone.inside import sanitizer
 from tests.real.test_standalone import run_in_vllms_repository
 from tests.support import boundary, repro
 
@@ -47,7 +48,7 @@ def short_draft(settings):
 
 
 def test_each_planted_fault_is_named_and_stopped_and_nothing_else_is(cpu):
-    for name, text in sanitizer.files().items():
+    for name, text in inside.files(["sanitizer"]).items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     env = os.environ | short_draft({}).server.env | {"PYTHONPATH": str(Path.cwd())}

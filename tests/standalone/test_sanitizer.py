@@ -4,14 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.standalone import sanitizer
+from harness.standalone import inside
 
 LOGITS = "packages/vllm/model_executor/layers/logits_processor.py"
-TROUBLES = "from crashladder_sanitizer.seen import SEEN; print(*SEEN.take()['troubles'])"
+TROUBLES = "from crashladder_inside.sanitizer.seen import SEEN; print(*SEEN.take()['troubles'])"
 
 
 def printed(program, files):
-    for name, text in ({f"sanitizer/{name}": text for name, text in sanitizer.files().items()} | files).items():
+    for name, text in ({f"sanitizer/{name}": text for name, text in inside.files(["sanitizer"]).items()} | files).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     env = {"PYTHONPATH": f"{Path('sanitizer').absolute()}:{Path('packages').absolute()}"}
@@ -34,7 +34,7 @@ def test_a_function_that_has_gone_is_a_trouble_and_no_error():
 
 def test_a_check_that_breaks_is_a_trouble_and_vllm_gets_its_result():
     program = (
-        "from crashladder_sanitizer.seen import SEEN; SEEN.is_on = True\n"
+        "from crashladder_inside.sanitizer.seen import SEEN; SEEN.is_on = True\n"
         "from vllm.model_executor.layers.logits_processor import LogitsProcessor\n"
         f"print(LogitsProcessor().forward()); {TROUBLES}"
     )

@@ -183,7 +183,7 @@ def _suspected_boundary(scenario: Scenario) -> tuple[int, int] | None:
 
     A hunt tries short prompts first, so the length that failed is likely the first that does. Other axes get no hint.
     """
-    if scenario.axis != "prompt_tokens":
+    if scenario.axis != "prompt_tokens" or scenario.fresh:
         return None
     fails_at = scenario.ladder["prompt_tokens"][-1]
     return fails_at - 1, fails_at

@@ -23,6 +23,7 @@ _LONGEST_RANDOM_OUTPUT = 256
 _SINGLE_CHANCE = 0.5  # that a random probe is one request, and no batch
 _EDGE_CHANCE = _CROWD_CHANCE = 0.3  # that a random request lies on an edge, or is sent many times at once
 _ASSUMED_MOST_RUNNING = 32  # for a server that does not say
+_SAMPLING = "temperature"  # an option
 _MOST_MISSES = 2000  # random probes in a row that cannot be sent, after which nothing is left to send
 
 
@@ -44,6 +45,7 @@ class Known:
     triggers: list[Trigger] = field(default_factory=list)  # of failures that cost a boot, which are kept out
     # A failure that the server survives is not kept out, since the same option may kill it at another length.
     harmless: list[Trigger] = field(default_factory=list)
+    opened: set[str] = field(default_factory=set)  # the features that have been in a server's first request
     stopped_serving: str | None = None  # how it rejected a plain request, which it had served before
 
     def note_served(self, features: Features) -> None:
@@ -107,6 +109,20 @@ def parts_if_sendable(
     """Return the requests of a probe, or None if they do not go together or would set off a known bug."""
     parts = space.parts(features, shapes)
     return None if parts is None or known.keeps_out(parts) else parts
+
+
+def opening(space: Space, known: Known) -> GeneratedProbe | None:
+    """Return the probe for a fresh server: the likeliest edge that has not yet been a first request. None if all have.
+
+    It samples if it may, since a greedy step turns NaN into a harmless token.
+    """
+    for edge in space.first_edges:
+        if edge in known.opened or known.is_rejected((edge,)):
+            continue
+        features = [[edge, _SAMPLING] if _SAMPLING in space.options else [edge]]
+        if parts := parts_if_sendable(space, known, features):
+            return GeneratedProbe(features, parts)
+    return None
 
 
 def covering(space: Space, seed: int, known: Known) -> Iterator[GeneratedProbe]:

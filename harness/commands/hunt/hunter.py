@@ -75,7 +75,7 @@ class Hunter:
         if not self._triage():  # first deal with any failure that is still waiting
             return False
         halfway = deadline and (timing.now() + deadline) / 2
-        for probe in self._probes(variant, at_random=at_random):
+        for probe in self._with_openings(variant, self._probes(variant, at_random=at_random)):
             ended, has_sent = self._send(variant, probe), True
             status = _status_of(ended)
             wasted = wasted + 1 if status == Status.UNTESTABLE else 0
@@ -133,6 +133,17 @@ class Hunter:
                 yield from generator.covering(space, self._seed, self._known(variant))
         if at_random and (space := self._space(variant)):
             yield from generator.at_random(space, f"{self._seed}/{self._state.probes}", self._known(variant))
+
+    def _with_openings(self, variant: int, probes: Iterator[GeneratedProbe]) -> Iterator[GeneratedProbe]:
+        """Yield the probes, with a boot's own first request in place of each that a fresh server would get.
+
+        The goal of a probe that gives way is still open, so it comes again.
+        """
+        server = axes.point_at(self._job.scenario, self._state.variants[variant]).server
+        for probe in probes:
+            space = self._space(variant)
+            is_fresh = self._job.scenario.fresh or self._runner.would_be_first(server)
+            yield (space and is_fresh and generator.opening(space, self._known(variant))) or probe
 
     def _boot_for_limits(self, variant: int) -> bool:
         """Boot a variant's server, unless one has come up before, to learn its limits. Return True if they are known.
@@ -214,7 +225,8 @@ class Hunter:
         space = self._space(variant)
         assert space is not None
         probe = self._for_journal(variant, generated).model_copy(update=fields)
-        ended = self._runner.send(space.point(generated.parts), probe, reference=None, fresh=False)
+        fresh = self._job.scenario.fresh and probe.purpose != Purpose.WITNESS
+        ended = self._runner.send(space.point(generated.parts), probe, reference=None, fresh=fresh)
         if timing.now() - self._coverage_shown_at > _COUNTING_SECONDS:
             self._coverage_shown_at = timing.now()
             self._show_coverage(variant)
@@ -255,7 +267,8 @@ class Hunter:
             trouble = self._trouble.get(variant) or "the hunt ended before its server was up"
             return Coverage(variant=settings, trouble=trouble)
         coverage = coverage_of(space, self._known(variant), settings, self._why_incomplete(variant))
-        return coverage.model_copy(update={"looked": self._state.looked.get(variant)})
+        gpu_paths = axes.point_at(self._job.scenario, settings).server.gpu_paths
+        return coverage.model_copy(update={"looked": self._state.looked.get(variant), "gpu_paths": gpu_paths})
 
     def _why_incomplete(self, variant: int) -> str | None:
         """Return why a variant's server could not be hunted on properly, or None if it could."""

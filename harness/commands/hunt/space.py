@@ -13,6 +13,7 @@ from typing import Any
 from harness.commands.hunt import options
 from harness.commands.hunt.edges import SHORT_OUTPUT, Edge, Limits, edges
 from harness.commands.hunt.options import Option, Settings, merged
+from harness.models.shapes import SHAPES
 from harness.scenario.lengths import Lengths, number
 from harness.scenario.schema import Point
 from harness.scenario.workload import Request
@@ -80,6 +81,20 @@ class Space:
         pairs = [pair_of(*pair) for pair in (*combinations(self.options, 2), *product(self.options, self.edges))]
         beside = [(BESIDE, *sorted(pair)) for pair in combinations(self.options, 2) if self.most_in_a_batch > 1]
         return [PLAIN, *self._by_price(singles), *self._by_price([*pairs, *beside])]
+
+    @cached_property
+    def first_edges(self) -> list[str]:
+        """The edges of one request that are worth a server's first, the likeliest first.
+
+        Those are the prompts with the shape of a step that decodes, and then the others, the cheapest first.
+        """
+        prompts = {name: edge.prompt for name, edge in self.edges.items() if edge.prompt and not edge.more}
+        shaped = [shape.length(self.limits.k) for shape in SHAPES]
+
+        def rank(name: str) -> tuple[int, int]:
+            return [*shaped, prompts[name]].index(prompts[name]), self.price((name,))
+
+        return sorted(prompts, key=rank) if self.generates else []
 
     def _by_price(self, goals: Sequence[Goal]) -> list[Goal]:
         """Return those of the goals that some probe can cover, the cheapest first."""

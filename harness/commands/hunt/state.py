@@ -59,6 +59,7 @@ class HuntState:
         self._boot, self.probes, self.last_variant = boot, self.probes + 1, probe.variant
         if was_sent:
             self._recent.append(probe)
+            known.opened.update(*probe.features if ended.fresh else ())
             self.looked[probe.variant] = in_all([self.looked.get(probe.variant), outcome.looked])
             self.requests, self.seconds = self.requests + _requests_in(probe.traffic), self.seconds + outcome.seconds
         if outcome.failure:
@@ -67,6 +68,7 @@ class HuntState:
                 number=number,
                 variant=self.variants[probe.variant],
                 boot=boot,
+                first=was_sent and ended.fresh,
                 requests=self.requests,
                 probing_seconds=round(self.seconds, 1),
                 traffic=probe.traffic,

@@ -84,6 +84,7 @@ class Triage:
         self._tester = Tester(runner, Retester(runner, job.scenario, case), self._first_case, checks_between=1)
         self._free_tries = self._count_free_tries()
         self._reproduced = find.failure.symptom == Symptom.BOOT  # a failure at boot has no traffic to reduce
+        self._must_come_first = False
         self._needs_options: list[str] = []
         self._served_at: dict[str, int] = {}  # for each number that the failure needs, a lower value that is served
         self._lower_values_tried = False  # for every number, so one that is not in `_served_at` is not needed
@@ -138,6 +139,9 @@ class Triage:
         self._reproduced = self._fails_again()
         if not self._reproduced:
             return
+        self._must_come_first = self._find.first and self._is_disarmed()
+        if self._must_come_first:  # each try would cost a boot, and a first request is small already
+            return
         reducer = Reducer(self._tester, self._free_tries)
         # The options go first, since one such as chat can stand in the way of a shorter prompt.
         traffic.fewer_parts(reducer)
@@ -161,6 +165,17 @@ class Triage:
         steps = [probe.traffic["workload"] | probe.traffic["request"] for probe in self._recent if probe.traffic]
         whole_lead_up = Candidate(point_with(self._variant_point, {"workload": {"steps": steps}}))
         return self._tester.fails_again(whole_lead_up, times=1, boots=1)
+
+    def _is_disarmed(self) -> bool:
+        """Return True if a request that failed as its server's first is served after one with a longer prompt.
+
+        If the longer one fails too, the failure is an ordinary one.
+        """
+        length = self._first_case.point.request.length
+        other = length and self._best_with("prompt_tokens", length + 1)
+        if not (other and self._first_case.is_one_request and self._job.runtime.can_restart):
+            return False
+        return self._tester.is_served_after(other)
 
     def _try_lower_values(self) -> None:
         """Find which numbers of the traffic, such as prompt_tokens, the failure needs, by trying each a little lower.
@@ -225,6 +240,8 @@ class Triage:
         A range starts at the smallest case's value. It has no upper end if larger values fail too, and otherwise ends
         at that value. The count of requests is left out, since a trigger describes one request.
         """
+        if self._must_come_first and (length := self._tester.best.point.request.length):
+            return {"prompt_tokens": Span(low=length, high=length)}
         sizes = {}
         for name, value in _traffic_numbers(self._tester.best.point).items():
             # A number is taken to be needed until it is shown not to be, or the trigger would hide other bugs.
@@ -246,12 +263,15 @@ class Triage:
         hunted, point = self._job.scenario, self._tester.best.point
         is_sampled = any(part.get("temperature") for part in triggers.parts_of(point))
         failed_after_a_pass = any(step.served for step in self._tester.steps() if step.effect == Effect.SAME_FAILURE)
+        fresh = hunted.fresh or self._must_come_first  # then each repeat is a boot
+        may_be_chance = (is_sampled or failed_after_a_pass) and not fresh
         return scenario_for(
             point,
             hunted,
             f"{hunted.name}-{name}",
-            least_repeats=min(_REPEATS_BY_CHANCE, self._free_tries) if is_sampled or failed_after_a_pass else 0,
+            least_repeats=min(_REPEATS_BY_CHANCE, self._free_tries) if may_be_chance else 0,
             ladder=self._ladder(point),
+            fresh=fresh,
             look_for=Bug(failure).as_pattern(),
             issue=None,  # nobody has reported this bug
         )
@@ -261,8 +281,11 @@ class Triage:
 
         It is over the first number of the traffic that the failure is known to need. If the budget ended before that
         was tested, it is over the first number, from 1. Otherwise it is over k, the number of speculative tokens, if
-        the server speculates and crashladder can restart it. Failing all those, it is empty.
+        the server speculates and crashladder can restart it. Failing all those, it is empty. A prompt that must come
+        first is tried with its neighbours.
         """
+        if self._must_come_first and (length := point.request.length):
+            return {"prompt_tokens": sorted({max(length - 1, 1), length, length + 1})}
         numbers = _traffic_numbers(point)
         for name, value in numbers.items():
             if name in self._served_at:

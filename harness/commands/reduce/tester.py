@@ -22,6 +22,7 @@ from harness.records.followups import Effect, Retest, Setting
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Point, Server
+from harness.search.evidence.first import USED_PASSES
 
 GAP = "a size in between does not fail so"
 
@@ -120,6 +121,13 @@ class Tester:
     def also_fails(self, label: str, candidate: Candidate) -> bool:
         """Return True if another case fails as the same bug. It does not become the best one."""
         return self._send(label, candidate.point, fresh=self.needs_fresh).effect == Effect.SAME_FAILURE
+
+    def is_served_after(self, earlier: Candidate) -> bool:
+        """Return True if a new server serves another case, and then serves the best one too, over and over."""
+        if self._send_once("another request first", earlier.point, fresh=True).effect != Effect.SERVED:
+            return False
+        retester = self._retester.with_case(trials=USED_PASSES)
+        return self._send("on a used server", self.best.point, fresh=False, retester=retester).effect == Effect.SERVED
 
     def cures(self) -> list[tuple[Candidate, Setting]]:
         """Return each case that is known not to fail, with its test.

@@ -7,12 +7,11 @@ from harness.base.errors import UntestableError
 from harness.base.terms import Conclusion
 from harness.commands.run import plain_prompt
 from harness.commands.run.plan import plan, point_at
+from harness.commands.run.sums import Sums
 from harness.commands.shared.sequences import control_reference
 from harness.journal.deaths import deaths_in
 from harness.journal.findings import result_of, unfinished_result
 from harness.journal.state import BootRecord, EndedProbe
-from harness.models.matches import all_sums, match
-from harness.models.rules import Sum
 from harness.records import events
 from harness.records.outcome import Status
 from harness.records.problem import Purpose
@@ -21,6 +20,7 @@ from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import lengths
 from harness.scenario.schema import Point, Server
+from harness.scenario.speculative import K
 from harness.search.ahead import scan
 from harness.search.ahead.spares import Neighbours, ahead
 from harness.search.evidence.tally import Evidence, read_evidence
@@ -51,7 +51,8 @@ def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Plann
     verdict = search.run()
     if verdict.conclusion == Conclusion.NO_FAILURE and search.replay_dead_server():
         verdict = search.run()
-    return _with_matching_limit(runner, job, search.planned, verdict, result_of(state, variant, verdict))
+    result = result_of(state, variant, verdict)
+    return result.model_copy(update={"matches": Sums(runner, job, search.planned).matched(result)})
 
 
 class _Search:
@@ -73,7 +74,21 @@ class _Search:
             decision = decide(problem, *self._probes_so_far())
             if isinstance(decision, Verdict):
                 return decision
+            self._try_sum_before(decision)
             self._carry_out(decision)
+
+    def _try_sum_before(self, probe: NextProbe) -> None:
+        """If a probe is about to replace the server of a boundary's passing k, test the sum there, for no boot."""
+        if self._job.scenario.axis != K or self._job.options.git_bisect:
+            return
+        evidence = self._evidence()
+        if not (evidence.live and evidence.wanted and evidence.needs_boot(probe)) or evidence.values.mixed:
+            return
+        edge = next(iter(evidence.values.edges), None)
+        failure = self._runner.state.evidence[self._variant][evidence.failures[0].index].failure
+        if edge and failure and edge.passes_at == evidence.probes[-1].value:
+            sums = Sums(self._runner, self._job, self.planned)
+            sums.try_moved(edge.passes_at, edge.fails_at, failure, may_boot=False)
 
     def replay_dead_server(self) -> bool:
         """If exactly one server died and the host was blamed, send all of its probes again, to see if vLLM caused it.
@@ -223,33 +238,3 @@ def _plan_with_served_limit(job: Job, variant: int, boot: BootRecord) -> events.
     if not limit and any(map(lengths.is_relative, scenario.ladder[scenario.axis or ""])):
         raise UntestableError("the value `max` needs the server to report its max_model_len, and it does not")
     return plan(job, variant, boot.resolved)
-
-
-def _with_matching_limit(
-    runner: Runner, job: Job, planned: events.Planned, verdict: Verdict, finding: SearchResult
-) -> SearchResult:
-    """Return the finding with `matches` set to the limit that its boundary lies at, if it does not name one yet.
-
-    A limit matches if a sum of the request's lengths is within it at the passing value, and over it at the failing
-    value next to that. This needs an exact boundary on an axis of numbers, and a server that was probed on each side.
-    """
-    state, passes, fails = runner.state, verdict.passes_at, verdict.fails_at
-    if finding.matches or finding.conclusion == Conclusion.INCONCLUSIVE or not job.options.config_hints:
-        return finding
-    if planned.listed or passes is None or fails is None or abs(fails - passes) > 1:
-        return finding
-    # On a server axis the two sides have different servers, whose sizes may differ.
-    # Only a probe that was sent has a `number`.
-    boot_by_position = {
-        ended.probe.position: ended.boot for ended in state.evidence[planned.variant] if ended.boot and ended.number
-    }
-    if not {passes, fails} <= boot_by_position.keys():
-        return finding
-
-    def sums_at(position: int) -> list[Sum]:
-        return all_sums(
-            job.configs, point_at(job.scenario, planned, position), state.boots[boot_by_position[position]].resolved
-        )
-
-    crossed = match(sums_at(passes), sums_at(fails))
-    return finding.model_copy(update={"matches": str(crossed)}) if crossed else finding

@@ -1,4 +1,4 @@
-"""Follows up each failure of a run: shrinks its replay, tries it on stock vLLM, diagnoses and minimizes."""
+"""Follows up each failure: shrinks its replay, tests its sum, tries it on stock vLLM, diagnoses and minimizes."""
 
 from collections.abc import Callable
 
@@ -7,13 +7,15 @@ from harness.commands.reduce.replay import shrink
 from harness.commands.run.diagnose import diagnose
 from harness.commands.run.generated import try_generated
 from harness.commands.run.minimize import Minimizer
+from harness.commands.run.sums import Sums
 from harness.commands.shared.retest import Retester
 from harness.journal.cases import case_of
 from harness.records import events
-from harness.records.result import FollowUps
+from harness.records.result import FollowUps, SearchResult
 from harness.runner.budget import LimitReachedError
 from harness.runner.options import Job
 from harness.runner.runner import Runner
+from harness.scenario.speculative import K
 
 
 def follow_up_all(runner: Runner, job: Job) -> None:
@@ -57,12 +59,18 @@ def _was_sanitized(job: Job, retester: Retester) -> bool:
     return retester.point(retester.case.failing, {}).server.sanitize and not job.options.git_bisect
 
 
+def _has_sum_of_k(job: Job, result: SearchResult) -> bool:
+    """Return True if a boundary in k matches a sum, and more than a status is wanted."""
+    return bool(result.axis == K and result.matches and result.passes_at) and not job.options.git_bisect
+
+
 def _not_done(runner: Runner, job: Job, variant: int) -> list[str]:
     """Name the follow-ups that a failed variant should get in this job, and has not had."""
     done = runner.state.findings[variant].follow_ups
     is_missing = {
         "shrinking the replay": not done.shrunk and _is_worth_shrinking(job, _retester(runner, job, variant)),
         "trying generated text": done.shrunk and not done.shrunk.generated,
+        "testing the sum": not done.moved and _has_sum_of_k(job, runner.state.findings[variant].result),
         "trying stock vLLM": not done.stock and _was_sanitized(job, _retester(runner, job, variant)),
         "--diagnose": job.options.diagnose and not done.diagnosis,
         "--minimize": job.options.minimize and not (done.minimized and done.minimized.complete),
@@ -97,6 +105,10 @@ def _follow_up(runner: Runner, job: Job, variant: int) -> None:
     after_shrinking = _retester(runner, job, variant)
     if (shrunk := finding.follow_ups.shrunk) and not shrunk.generated:
         record(FollowUps(shrunk=shrunk.model_copy(update={"generated": try_generated(runner, after_shrinking)})))
+    if not finding.follow_ups.moved and _has_sum_of_k(job, result := finding.result):
+        sums = Sums(runner, job, runner.state.plans[variant])
+        if moved := sums.try_moved(result.passes_at, result.fails_at, after_shrinking.case.failure, may_boot=True):
+            record(FollowUps(moved=moved))
     if not finding.follow_ups.stock and _was_sanitized(job, after_shrinking):
         by_reply = Retester(runner, job.scenario, after_shrinking.case.for_replies_alone())
         record(FollowUps(stock=by_reply.retest("stock vLLM", {"sanitize": False}, boots=1)))

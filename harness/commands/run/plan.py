@@ -11,10 +11,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from harness.base.terms import Conclusion
+from harness.base.terms import Conclusion, Variation
 from harness.builds.catalog import BuildRange
 from harness.commands.run.known_failure import known_failure
 from harness.models.matches import crossings
+from harness.models.shapes import ONE_STEP
 from harness.records.events import Planned
 from harness.records.problem import Hint, Problem
 from harness.records.result import Finding
@@ -25,6 +26,7 @@ from harness.scenario.lengths import Lengths
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
 from harness.search.axes.builds import spare_boots_for
+from harness.search.goal import goal_of
 
 
 def plan(
@@ -76,7 +78,9 @@ def _plan_numbers(
     varies_length = axis in axes.LENGTH_AXES and not base.request.is_literal and not scenario.scan
     varies_concurrency = axis.endswith("concurrency") and not (scenario.scan or base.checks.control)
     longest = _longest_served(base, axis, resolved) if varies_length else None
-    rungs = numeric_rungs(scenario.ladder[axis], longest, known_failing)
+    written = scenario.ladder[axis]
+    values = [axes.point_at(base, {axis: v}).request.length if axes.is_rung_of_k(axis, v) else v for v in written]
+    rungs = numeric_rungs(values, longest, known_failing)
     planned = Planned(
         variant=variant,
         problem=_problem(job, base, range(rungs[0], rungs[-1] + 1) if scenario.scan else rungs),
@@ -86,7 +90,29 @@ def _plan_numbers(
     )
     if axis == "prompt_tokens":
         planned = _with_prompt_reach(planned, base)
+    planned = _with_suspect(planned, _one_step(axis, base, resolved))
     return _with_limits(planned, job, resolved) if job.options.config_hints else planned
+
+
+def _one_step(axis: str, base: Point, resolved: Mapping[str, Any] | None) -> int | None:
+    """Return the value of the axis at which the prompt is as long as one speculative step, or None if there is none."""
+    if axis == "prompt_tokens" and (k := base.server.k or (resolved or {}).get(K)):
+        return ONE_STEP.length(k)
+    if axis == K and (length := base.request.length or 0) > ONE_STEP.plus:
+        return length - ONE_STEP.plus
+    return None
+
+
+def _with_suspect(planned: Planned, position: int | None) -> Planned:
+    """Return the plan with the value to send first, if that lies within the rungs, and otherwise with none."""
+    rungs = planned.problem.rungs
+    suspect = position if position is not None and rungs[0] <= position <= rungs[-1] else None
+    return planned.model_copy(update={"problem": replace(planned.problem, suspect=suspect)})
+
+
+def _with_prediction_first(planned: Planned) -> Planned:
+    """Return the plan with its first request left for a predicted edge, whose passing side needs a fresh server."""
+    return _with_suspect(planned, None) if goal_of(planned.problem).follows_hints else planned
 
 
 def _sends_single_requests(point: Point) -> bool:
@@ -148,6 +174,7 @@ def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
         # Whether another seed gives another prompt. With a control, all probes have the same seed.
         seeded=not (base.request.is_literal or base.workload.replay or base.checks.control),
         linger=scenario.timeouts.linger,
+        fresh=scenario.fresh,
     )
 
 
@@ -162,7 +189,7 @@ def _with_prompt_reach(planned: Planned, base: Point) -> Planned:
     By that, the search turns a position in the model into a prompt length. `can_sweep` says that it may also reach
     later positions by generating more tokens, instead of sending a longer prompt.
     """
-    generated, k = base.request.generated, (base.server.draft or {}).get(K) or 0
+    generated, k = base.request.generated, base.server.k
     # A request reads up to its last token but one. A draft reads k tokens beyond the last.
     furthest = generated + k if k else max(generated - 1, 0)
     # With 1 and 0, round numbers are also tried as plain lengths, since limits are often written as `length >= 4096`.
@@ -184,9 +211,12 @@ def _is_one_ordinary_request(point: Point) -> bool:
 def _with_limits(planned: Planned, job: Job, resolved: Mapping[str, Any] | None) -> Planned:
     """Return the plan with hints: the values at which a limit of the models, or of the live server, is first exceeded.
 
-    `arithmetic` keeps the sum behind each hint as text, for the report.
+    `arithmetic` keeps the sum behind each hint as text, for the report. Nothing has to fail at a size of the server,
+    so only a limit of the models takes the first request.
     """
     exceeded_at = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs, resolved)
+    if crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs, None):
+        planned = _with_prediction_first(planned)
     problem = replace(planned.problem, limits=tuple(exceeded_at))
     arithmetic = {value: str(exceeded) for value, exceeded in exceeded_at.items()}
     return planned.model_copy(update={"problem": problem, "arithmetic": arithmetic})
@@ -200,6 +230,8 @@ def _with_last_run(planned: Planned, job: Job, last: Finding | None) -> Planned:
     """
     problem = replace(planned.problem, known=known_failure(planned, job, last))
     planned = planned.model_copy(update={"problem": problem})
+    if last and last.variation == Variation.FIRST_REQUEST:
+        return _with_suspect(planned, planned.position(last.fails_at))
     if last and last.conclusion == Conclusion.BOUNDARY and last.confirmed:
         return _with_hint(planned, last.passes_at, last.fails_at)
     return _with_hint(planned, *job.options.suspected) if job.options.suspected else planned
@@ -210,4 +242,7 @@ def _with_hint(planned: Planned, passes_at: Any, fails_at: Any) -> Planned:
     passes, fails, problem = planned.position(passes_at), planned.position(fails_at), planned.problem
     if passes is None or fails is None or not problem.rungs[0] <= passes < fails <= problem.rungs[-1]:
         return planned
-    return planned.model_copy(update={"problem": replace(problem, last_boundary=Hint(passes, fails))})
+    if fails == problem.suspect and not problem.needs_boot:  # its passing side would disarm it
+        return planned
+    hinted = planned.model_copy(update={"problem": replace(problem, last_boundary=Hint(passes, fails))})
+    return _with_prediction_first(hinted)

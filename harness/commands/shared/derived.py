@@ -8,7 +8,7 @@ from harness.scenario.schema import Point, Scenario
 def scenario_for(point: Point, old: Scenario, name: str, *, least_repeats: int, **fields: Any) -> Scenario:
     """Return a scenario that sends one point.
 
-    It keeps the old scenario's issue, needs, timeouts and `look_for`, unless `fields` gives others.
+    It keeps the old scenario's issue, needs, timeouts, `fresh` and `look_for`, unless `fields` gives others.
     """
-    kept = {"issue": old.issue, "needs": old.needs, "timeouts": old.timeouts, "look_for": old.look_for}
+    kept = {key: getattr(old, key) for key in ("issue", "needs", "timeouts", "fresh", "look_for")}
     return Scenario(name=name, repeats=max(old.repeats, least_repeats), **(kept | fields), **dict(point))

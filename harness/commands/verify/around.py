@@ -27,6 +27,8 @@ class OldEdge:
     rungs: Sequence[FixProbe] = ()  # the others that are still to be sent, in order
     span: tuple[int, int] | None = None  # the lowest and the highest rung, on a request axis of numbers
     direction: int = 1  # -1 if the smaller values are the ones that fail
+    k: int = 0  # of the server that failed
+    also_first: Sequence[FixProbe] = ()  # the others that failed, if only first requests count
 
     def is_inside(self, probe: FixProbe) -> bool:
         """Return True if a request lies between the rungs, where any failure counts against a fix."""
@@ -42,9 +44,11 @@ def try_around(tester: FixTester, edge: OldEdge) -> None:
 
     That is the same request with other prompts, the ladder's rungs, and values past the old boundary (`edge`). Its
     drafting and its replies are checked too. Values beyond the ladder go last, since they may kill the server for
-    another reason. Each result is added to the tester's evidence.
+    another reason. Each result is added to the tester's evidence. What must be a first request gets a boot before all.
     """
     failing, maker = edge.failing, tester.maker
+    for probe in (*maker.moved_with_k(failing, edge.k), *edge.also_first):
+        tester.send(Role.FIRST, [probe], may_be_rejected=True, wait=True)
     is_served = failing in tester.served
     cheap_passes = tester.free_passes(failing)
     past_edge = _past_the_edge(maker, edge, many=cheap_passes >= _CHEAP_PASSES)

@@ -30,6 +30,7 @@ from harness.runs.summarize import load_run
 from harness.scenario import axes, gpu_count, input_files
 from harness.scenario.load import default_variables, load_with
 from harness.scenario.schema import Point, Scenario
+from harness.scenario.speculative import K
 
 _FILES = ("verify.md", "verify.json", "logs")
 _FOR_BOTH_SIDES = {"timeouts", "needs", "repeats"}  # setting these is no part of the change
@@ -66,6 +67,8 @@ def verify(
     scenario, scenario_after, changes = _scenarios(load, settings or {})
     if changes.get("sanitize") is False:
         raise UsageError("--set sanitize=false would only hide a fault", cure="leave it out")
+    if "gpu_paths" in changes:
+        raise UsageError("--set gpu_paths would run other code than that which failed", cure="leave it out")
     sanitize = changes.pop("sanitize", sanitize)  # `--set sanitize=true` means the same, and is no part of the change
     _require_provable(result, state, scenario, changes, risk_host_reset)
     # Both servers run on the GPUs of one job, so it needs as many as the larger.
@@ -131,7 +134,7 @@ def _prove_all(
         verifier = partial(Verifier, runner, retester, run, finding, original, changes, accept_rejection)
         server = retester.point(case.failing, changes).server
         # The sanitizer's eager mode would by itself cure a failure that needs CUDA graphs or compiled code.
-        if sanitize and not server.is_eager:
+        if sanitize and not server.is_eager and not server.gpu_paths:
             proof = prove(verifier(sanitize=False))
             if proof.objection:
                 return proof
@@ -167,7 +170,7 @@ def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tu
             raise UsageError(f"--set {typed}: give one value to verify")
         changes[name] = axes.lookup(after, name)
     before = load(for_both_sides)
-    if before.axis in changes and before.axis not in axes.VERSION_AXES:
+    if before.axis in changes and before.axis not in (*axes.VERSION_AXES, K):
         raise UsageError(f"--set {before.axis} would send another request than the one that failed")
     if changes.get("patch"):  # on top of those that the run had; null removes them
         changes["patch"] = list(dict.fromkeys([*before.server.patch, *changes["patch"]]))

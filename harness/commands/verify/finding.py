@@ -173,9 +173,11 @@ class Verifier:
 
         If each value of the axis needs its own boot, there are none, and it has only the failing request.
         """
+        k = self.retester.point(failing.saved, {}).server.k
         if self._axis_needs_boot:
-            return around.OldEdge(failing)
+            return around.OldEdge(failing, k=k)
         plan, passing = self.run.plans[self.retester.case.variant], self.retester.case.passing
+        failed = [row.value for row in self.finding.tested if row.failures]
         span = None if plan.listed else (plan.problem.rungs[0], plan.problem.rungs[-1])
         return around.OldEdge(
             failing,
@@ -183,6 +185,8 @@ class Verifier:
             rungs=self._rungs(),
             span=span,
             direction=self._direction,
+            k=k,
+            also_first=[each for each in self._rungs() if self.finding.only_first and each.saved.value in failed],
         )
 
     def _send_rungs_to_own_servers(self, tester: FixTester) -> None:
@@ -261,6 +265,7 @@ class Verifier:
             rows=rows,
             note=reasons.worded(Reason(why=Why.NO_COUNTERS)) if lacks_draft_counters and not objection else "",
             looked=in_all(ended.outcome.looked for ended in sent_after),
+            gpu_paths=self.retester.point(self.retester.case.failing, {}).server.gpu_paths,
             differences=self._differences,
         )
 

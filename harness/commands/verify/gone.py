@@ -18,13 +18,15 @@ from harness.records.followups import Reason, Role, Why
 from harness.records.outcome import Status
 from harness.records.result import Finding, SavedProbe, SearchResult
 from harness.rulings import drafting, fix
-from harness.rulings.changes import Ran, Setting, differences, must_be_fixed
+from harness.rulings.changes import MEND_NOTHING, Ran, Setting, differences, must_be_fixed
 from harness.rulings.comparisons import failing_values
 from harness.rulings.coverage import is_clean
 from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to
 from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes
+from harness.scenario.schema import Server
+from harness.scenario.speculative import K
 from harness.search.chance import Clearance
 
 _LABEL = "trying the fix"
@@ -79,7 +81,7 @@ class _Gone:
         if objection := fix.rule_on_fix(evidence):
             return objection
         needs_sanitizer = any(each.failure and each.failure.kind in SANITIZER_KINDS for each in expected)
-        if self._is_made_eager() and not needs_sanitizer:
+        if self._server().is_made_eager and not needs_sanitizer:
             return Reason(why=Why.EAGER_MODE)
         edge = self._old_edge(evidence, small_values_fail=False)
         maker = self._probe_maker(_ANY_CRASH, edge.failing)
@@ -98,9 +100,11 @@ class _Gone:
             return objection
         if self._is_edited("request") or self._is_edited("workload"):
             return Reason(why=Why.OTHER_TRAFFIC)
-        if self._is_made_eager() and not (last.environment and last.environment.sanitized):
+        if self._server().is_made_eager and not (last.environment and last.environment.sanitized):
             return Reason(why=Why.EAGER_MODE)
-        edge = self._old_edge(evidence, small_values_fail=last.small_values_fail)
+        if last.is_imitated != self._server().gpu_paths:
+            return Reason(why=Why.OTHER_PATHS)
+        edge = replace(self._old_edge(evidence, small_values_fail=last.small_values_fail), k=last.resolved.get(K, 0))
         maker = self._probe_maker(last.failure or last.other_failures[0], edge.failing)
         # The max_model_len then and now.
         evidence.limits = last.resolved.get("max_model_len", 0), maker.limit
@@ -178,23 +182,20 @@ class _Gone:
         tonight = Setting(state.hardware.label if state.hardware else "", state.started.scenario)
         return last if last and must_be_fixed(then, tonight) else None
 
-    def _is_made_eager(self) -> bool:
-        """Return True if this variant's server is in eager mode only because of the sanitizer."""
-        server = axes.point_at(self.job.scenario, self.result.variant).server
-        return server.sanitize and not server.model_copy(update={"sanitize": False}).is_eager
+    def _server(self) -> Server:
+        return axes.point_at(self.job.scenario, self.result.variant).server
 
-    def _is_edited(self, block: str, apart_from: str = "") -> bool:
-        """Return True if a block of the scenario is known to have changed since the last run, apart from one key."""
+    def _is_edited(self, block: str, apart_from: Sequence[str] = ()) -> bool:
+        """Return True if a block of the scenario is known to have changed since the last run, apart from some keys."""
         if (earlier := self.job.options.earlier_scenario) is None:
             return False
-        then, now = (
-            (each.get(block) or {}) | {apart_from: None} for each in (earlier, self.runner.state.started.scenario)
-        )
+        scenarios = (earlier, self.runner.state.started.scenario)
+        then, now = ((each.get(block) or {}) | dict.fromkeys(apart_from) for each in scenarios)
         return bool(then != now)
 
     def _server_differs_from(self, last: Finding) -> bool:
         """Return True if the server's settings or its build are known to have changed since the last run."""
-        if self._is_edited("server", apart_from="sanitize"):  # which mends nothing
+        if self._is_edited("server", apart_from=MEND_NOTHING):
             return True
         boot = self.runner.state.boots.get(self.result.boot or 0)
         return bool(boot and differences(Ran(last.environment, last.resolved), Ran(boot.environment, boot.resolved)))

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.commands.shared.retest import Changes, Retester
+from harness.models.shapes import ONE_STEP, shape_of
 from harness.records.result import SavedProbe
 from harness.rulings.drafting import GAUGE_TOKENS
 from harness.runtime.machine.gpus import Gpu
 from harness.scenario import axes
 from harness.scenario.schema import Point
+from harness.scenario.speculative import K
 from harness.scenario.workload import Request
 
 # A false fix often moves the edge by a token, by a draft's length or by some blocks.
@@ -56,7 +58,8 @@ class ProbeMaker:
 
     def at(self, probe: FixProbe) -> dict[str, Any]:
         """Return the settings that name a probe in a table."""
-        return ({self.axis: probe.saved.value} if self.axis else {}) | probe.lengths
+        value = self.changes.get(K, probe.saved.value) if self.axis == K else probe.saved.value
+        return ({self.axis: value} if self.axis else {}) | probe.lengths
 
     def length(self, probe: FixProbe) -> int | None:
         """Return the length of a probe's prompts, or None unless all are generated with one length."""
@@ -74,6 +77,20 @@ class ProbeMaker:
         if self.axis == "prompt_tokens":
             return FixProbe(SavedProbe(position=length, value=length, seed=length), probe.extra)
         return FixProbe(probe.saved, {**probe.extra, "prompt_tokens": length})
+
+    def moved_with_k(self, probe: FixProbe, old_k: int) -> list[FixProbe]:
+        """Return the request to which another k may have moved a failure, if its prompt had a speculative step's shape.
+
+        The length of a literal prompt is not known, so it is taken to have had the likeliest shape.
+        """
+        point = self.point(probe)
+        k, is_literal = point.server.k, point.request.is_literal and point.workload.is_one_request
+        shape = ONE_STEP if is_literal else shape_of(self.length(probe), old_k)
+        if not (shape and k and old_k) or k == old_k:
+            return []
+        if is_literal:
+            return [FixProbe(probe.saved, {**probe.extra, **axes.generated_prompt(shape.length(k))})]
+        return [self.with_prompt(probe, shape.length(k))]
 
     def longest(self, probe: FixProbe) -> FixProbe | None:
         """Return a probe with the longest prompt that fits, or None if its prompt cannot be made so."""

@@ -65,7 +65,7 @@ class FixTester:
         """
         if not self.is_open:
             return False
-        ended = self.send_only([*probes, self._witness(probes[0])] if wait else probes)
+        ended = self.send_only([*probes, self._witness(probes[0])] if wait else probes, fresh=role == Role.FIRST)
         without_witness = ended[: len(probes)]
         self._ended[self._key(probes[0])] += without_witness
         result = self.retester.judge(ended, served=sum(each.outcome.status == Status.PASS for each in without_witness))
@@ -74,13 +74,13 @@ class FixTester:
             role, probes[0], result.model_copy(update={"counted": counted}), may_be_rejected=may_be_rejected
         )
 
-    def send_only(self, probes: Sequence[FixProbe]) -> list[EndedProbe]:
-        """Send some probes to the live server, up to the first that does not pass. This adds no evidence."""
+    def send_only(self, probes: Sequence[FixProbe], *, fresh: bool = False) -> list[EndedProbe]:
+        """Send probes to the live server or a `fresh` one, up to the first that does not pass. It adds no evidence."""
         label = "".join([self._label, *(f", {name} {value}" for name, value in probes[0].lengths.items())])
         points = [(probe.saved, self.maker.point(probe)) for probe in probes]
         variant = self.retester.case.variant
         # With a new repetition it is really sent, even if the journal has the same probes.
-        sequence = sequences.ProbeSequence(label, variant, points, fresh=False, repetition=next(self._repetitions))
+        sequence = sequences.ProbeSequence(label, variant, points, fresh=fresh, repetition=next(self._repetitions))
         return sequences.send(self._runner, sequence)
 
     def add(self, role: Role, probe: FixProbe, after: Retest, *, may_be_rejected: bool = False) -> bool:

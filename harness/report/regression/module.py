@@ -16,7 +16,7 @@ from harness.report.repro.case import Repeat, main_repeat
 from harness.report.templating import TEMPLATES
 from harness.report.view import PublicResult
 from harness.scenario.axes import VERSION_AXES
-from harness.standalone import sanitizer
+from harness.standalone import inside
 from harness.standalone.replayer.replay import Data
 from harness.traffic.parts import Generated, Script, leaves_of
 
@@ -43,6 +43,7 @@ def render_test(result: PublicResult) -> str:
     requests_by_side = {} if repeat.case.at_boot else {side: _requests(repeat, bodies, side) for side in probes}
     imports, definitions = python.with_replayer(requests_by_side)
     header = " ".join(_header_sentences(repeat, fixtures, bodies.variables))
+    parts = sorted({part for each in probes.values() for part in repeat.point(each).server.inside})
     # The arguments that the test's fixture for its server may take, and whether it needs each.
     uses_argument = {"tmp_path_factory": True, "side": len(launches) > 1, "boot": boots > 1}
     return TEMPLATES.get_template("regression.py.j2").render(
@@ -60,7 +61,8 @@ def render_test(result: PublicResult) -> str:
         sides=python.literal(requests_by_side, _WIDTH - len("    return ")) if requests_by_side else "",
         idle_seconds=ceil(repeat.case.lag.seconds),
         definitions=definitions,
-        sanitizer=sanitizer.files() if any(repeat.point(each).server.sanitize for each in probes.values()) else {},
+        inside=inside.modules(parts) if parts else {},
+        package=inside.PACKAGE,
     )
 
 

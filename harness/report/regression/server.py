@@ -45,7 +45,7 @@ class Fixture:
         model, args = self._target_and_args()
         if launch and (memory_share := launch.flag(f"--{_MEMORY_SHARE}")):  # the run may have lowered it
             args[_MEMORY_SHARE] = memory_share
-        if server.sanitize:
+        if server.is_made_eager:
             args["enforce-eager"] = True
         flags = {"speculative-config": self._draft()} | args
         # First the flags that come from the scenario's other keys.
@@ -53,8 +53,8 @@ class Fixture:
         for flag, value in flags.items():
             words += self._flag(flag, value)
         env = {name: self._text_or_code(value) for name, value in server.env.items() if self._is_passed_on(name, value)}
-        if server.sanitize:
-            env["PYTHONPATH"] = Code("with_sanitizer(tmp_path_factory)")
+        if server.inside:
+            env["PYTHONPATH"] = Code(f"with_inside(tmp_path_factory, {list(server.inside)})")
         # A changed target is already among the copies, as `model`, and then that assignment stays.
         assignments = self.copies | {"model": self.copies.get("model", model), "args": words, "env": env | _NO_STATS}
         return "\n".join(_assignment(name, value) for name, value in assignments.items())

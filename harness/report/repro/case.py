@@ -70,7 +70,7 @@ class Repeat:
     @property
     def may_not_repeat(self) -> bool:
         """True if one try may miss the failure, because it was seen to vary or is of a kind that often does."""
-        return self.case.by_chance or self.finding.variation is not None or not self.case.failure.steady
+        return self.case.by_chance or self.finding.varies or not self.case.failure.steady
 
     @property
     def passing_times(self) -> int:

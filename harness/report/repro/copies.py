@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from harness.records.launch import Launch
 from harness.report.repro import shell
 from harness.report.repro.origins import SETTINGS_FILES, SPARE_COPIES, WEIGHTS_FILES
-from harness.report.repro.standalone import COPIES, SANITIZER, ModelCopy, Standalone
-from harness.standalone import sanitizer
+from harness.report.repro.standalone import COPIES, ModelCopy, Standalone, folder_of
+from harness.standalone import inside
 
 _ONE_LINE = 100_000  # a width
 _END = "END_OF_PATCH"
@@ -65,17 +65,19 @@ def commands(launches: Sequence[Standalone], names: shell.Names, *, in_script: b
     lines = [f"COPY_MODEL='{_COPY_MODEL}'", *model_commands.values()] if model_commands else []
     if patch_commands:
         lines += [f"COPY_VLLM='{_COPY_VLLM}'", *(command for group in patch_commands.values() for command in group)]
-    if any(launch.sanitized for launch in launches):
-        lines += _sanitizer_commands(on_failure)
+    for parts in dict.fromkeys(launch.inside for launch in launches if launch.inside):
+        lines += _inside_commands(parts, on_failure)
     # Anyone may write there, since the Python that makes the copies may run in a container as another user.
     return [f"mkdir -m 777 {shell.quoted(COPIES)}", *lines] if lines else []
 
 
-def _sanitizer_commands(on_failure: str) -> Iterator[str]:
-    """Yield the shell commands that write the sanitizer's files, which a container's user must be able to read."""
-    yield f"mkdir -m 755 {shell.quoted(SANITIZER)} {shell.quoted(f'{SANITIZER}/{sanitizer.PACKAGE}')}{on_failure}"
-    for name, text in sanitizer.files().items():
-        yield f"(umask 022; cat >{shell.quoted(f'{SANITIZER}/{name}')}) <<'END_OF_FILE'\n{text}END_OF_FILE"
+def _inside_commands(parts: Sequence[str], on_failure: str) -> Iterator[str]:
+    """Yield the shell commands that write what runs inside a server, which a container's user must be able to read."""
+    root = folder_of(parts)
+    folders = [root, *(f"{root}/{inside.PACKAGE}/{part}" for part in ("", *parts))]
+    yield f"mkdir -m 755 {' '.join(map(shell.quoted, folders))}{on_failure}"
+    for name, text in inside.files(parts).items():
+        yield f"(umask 022; cat >{shell.quoted(f'{root}/{name}')}) <<'END_OF_FILE'\n{text}END_OF_FILE"
 
 
 def without_patches(script: str) -> str:

@@ -19,7 +19,6 @@ from harness.scenario import axes
 from harness.scenario.schema import Scenario
 
 COPIES = f"{shell.variable('WORK')}/copies"
-SANITIZER = f"{COPIES}/sanitizer"
 _SPECULATIVE = "--speculative-config"
 _FOR_PYTHON = ("HF_", "PYTHON", "HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_", "REQUESTS_")
 
@@ -45,7 +44,12 @@ class Standalone:
     models: tuple[ModelCopy, ...] = ()
     patched: str = ""  # the folder of the patched vLLM
     diffs: Diffs = ()
-    sanitized: bool = False  # its PYTHONPATH begins with the folder SANITIZER
+    inside: tuple[str, ...] = ()  # the parts that run inside it. Its PYTHONPATH begins with their folder
+
+
+def folder_of(inside: Sequence[str]) -> str:
+    """Return the reader's folder for these parts that run inside a server."""
+    return f"{COPIES}/{'-'.join(inside)}"
 
 
 def standalone(
@@ -55,7 +59,7 @@ def standalone(
 
     The result also lists the changed models and the patched vLLM that must be made there first. `beside` has the
     deployments that were already rewritten for the same script: an equal copy is shared with them, and a different one
-    gets another folder. The sanitizer is too long to paste, so only a launch `in_script` keeps it.
+    gets another folder. What runs inside the server is too long to paste, so only a launch `in_script` keeps it.
     """
     if saved.front.model is None:  # the command is not known to serve a model, so it stays as it is
         return Standalone(saved)
@@ -67,8 +71,8 @@ def standalone(
         container = axes.point_at(Scenario.model_validate(result.settings), finding.variant).server.container
         for role, model in changed_models.items():
             changed_models[role] = model.model_copy(update={"name": str(container.host_path(model.name) or model.name)})
-    sanitized = environment.sanitized and in_script
-    rewriters = [_Rewriter(changed_models, diffs, beside, environment.sanitized, sanitized) for _ in saved.members]
+    inside = environment.inside if in_script else ()
+    rewriters = [_Rewriter(changed_models, diffs, beside, bool(environment.inside), inside) for _ in saved.members]
     members = [
         member.model_copy(update={"launch": rewriter.rewritten(member.launch)})
         for member, rewriter in zip(saved.members, rewriters, strict=True)
@@ -80,7 +84,7 @@ def standalone(
         models=tuple(front_rewriter.copies),
         patched=front_rewriter.patched,
         diffs=diffs,
-        sanitized=sanitized,
+        inside=inside,
     )
 
 
@@ -105,8 +109,8 @@ class _Rewriter:
     changed: dict[str, ModelFacts]  # the models whose configs were changed, by their roles
     diffs: Diffs
     beside: Sequence[Standalone]
-    had_sanitizer: bool
-    gets_sanitizer: bool
+    had_inside: bool  # the author's server had the sanitizer or `gpu_paths`
+    inside: tuple[str, ...]  # those that the reader's gets
     copies: list[ModelCopy] = field(default_factory=list)
     python: Launch | None = None
     patched: str = ""
@@ -122,7 +126,7 @@ class _Rewriter:
         launch = self._with_draft(self._with_target(launch))
         if self._uses_hub:
             launch = self._without_model_cache(launch)
-        if self.had_sanitizer:
+        if self.had_inside:
             launch = self._without_first_on_path(launch)
         if self.diffs:
             launch = self._without_first_on_path(launch)
@@ -131,7 +135,7 @@ class _Rewriter:
         self.python = _python_of(launch)
         if self.diffs:
             launch = self._with_patched_vllm(launch)
-        return _first_on_path(SANITIZER, launch) if self.gets_sanitizer else launch
+        return _first_on_path(folder_of(self.inside), launch) if self.inside else launch
 
     @property
     def _suffix(self) -> str:
@@ -228,7 +232,7 @@ class _Rewriter:
         words_in_use = [*launch.command, *filter(None, launch.env.values()), *local_models]
         new_mounts = mounts.without_unused(launch.wrapper.mounts(), self._replaced, words_in_use)
         new_mounts = mounts.with_folders(new_mounts, local_models, mode=":ro")
-        if self.diffs or self.copies or self.gets_sanitizer:
+        if self.diffs or self.copies or self.inside:
             new_mounts = mounts.with_folders(new_mounts, [COPIES])
         if self._uses_hub:
             new_mounts = mounts.with_writable_cache(new_mounts)

@@ -114,7 +114,7 @@ class ContainerSpec:
     @property
     def for_cpu(self) -> bool:
         """Return True if this vLLM is built for the CPU."""
-        return (self.image.env | self.server.env).get("VLLM_TARGET_DEVICE") == "cpu"
+        return self.server.gpu_paths or (self.image.env | self.server.env).get("VLLM_TARGET_DEVICE") == "cpu"
 
     def words(self) -> list[str]:
         """Return the whole command, entrypoint included."""

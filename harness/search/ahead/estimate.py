@@ -44,7 +44,7 @@ def _rest_of_ladder(evidence: Evidence) -> Estimate:
     """
     untried_rungs = sum(map(evidence.values.is_untried, evidence.axis.rungs))
     probes = untried_rungs * evidence.goal.repeats
-    if evidence.axis.sets_up_server or evidence.failures:
+    if evidence.axis.sets_up_server or evidence.axis.counts_only_first or evidence.failures:
         return Estimate(untried_rungs, probes)
     return Estimate(0 if evidence.live else 1, probes)
 
@@ -58,7 +58,7 @@ def _to_narrow(evidence: Evidence, edge: Edge) -> tuple[int, int]:
     risk = prices.risk(evidence, edge.passes_at)
     learnt_per_probe = -risk * log(risk) - (1 - risk) * log(1 - risk)
     probes = log(max(edge.width / evidence.axis.tolerance, 1)) / learnt_per_probe
-    if evidence.axis.sets_up_server:
+    if evidence.axis.sets_up_server or evidence.axis.counts_only_first:
         boots = ceil(probes)
     else:
         boots = ceil(probes * risk)

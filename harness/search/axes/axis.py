@@ -28,10 +28,16 @@ class Axis:
         self.lowest, self.highest = problem.rungs[0], problem.rungs[-1]
         self.tolerance = problem.tolerance  # a bracket this wide is closed
         self.can_restart = problem.can_restart  # if not, a server is fresh only after it has died
+        self.counts_only_first = problem.fresh  # a pass says nothing unless it was its server's first request
         self.linger = problem.linger  # seconds after a reply within which an engine may still die of it
         self.varies_prompts = problem.seeded  # probes with different seeds send different prompts
 
     # Costs
+
+    @property
+    def shares_launch(self) -> bool:
+        """True if a server that has had one value can be sent another, whether or not that would count."""
+        return not (self.sets_up_server or self.is_always_fresh)
 
     def server_for(self, value: int) -> int | None:
         """Return what names the launch that a value needs. Values with the same answer can use the same server."""

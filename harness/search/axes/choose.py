@@ -16,4 +16,4 @@ def axis_of(problem: Problem) -> Axis:
         return ServerAxis(problem)
     if problem.accumulates:
         return TrafficAxis(problem)
-    return RequestAxis(problem)
+    return Axis(problem) if problem.fresh else RequestAxis(problem)

@@ -101,7 +101,10 @@ def failing_side_lacks(evidence: Evidence, answer: Answer) -> Iterator[NextProbe
     boots, latest = evidence.boots_of(at_edge), at_edge[-1]
     if len(boots) < 2:
         # A failure that comes by chance needs many tries, and any server but the one that had it will do for them.
-        can_use_this_server = answer.variation == Variation.CHANCE and evidence.probes[-1].boot not in boots
+        # A used server also shows whether a failure that has only come as a first request must come first.
+        is_untried_on_used = evidence.used_passes == [] and evidence.axis.shares_server and evidence.live
+        is_another_boot = evidence.probes[-1].boot not in boots
+        can_use_this_server = is_another_boot and (answer.variation == Variation.CHANCE or is_untried_on_used)
         yield NextProbe(
             latest.value, Purpose.CONFIRM, fresh=not can_use_this_server, seed=latest.seed if answer.variation else None
         )

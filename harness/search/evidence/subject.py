@@ -52,7 +52,7 @@ def _never_came_again(timeline: Timeline, failure: Failed, passes: Passes, repea
     earlier_boots = {probe.boot for probe in timeline.probes[: failure.index]} - {shown.boot}
     passes_since = [probe for probe in passes.get(failure.value, ()) if probe.boot not in earlier_boots]
     enough_boots = len({probe.boot for probe in passes_since}) >= ONE_OFF_BOOTS or not axis.can_restart
-    if shown.at_boot or axis.is_always_fresh:  # a try is a whole boot
+    if shown.at_boot or axis.is_always_fresh or axis.counts_only_first:  # a try is a whole boot
         return enough_boots
     return len(passes_since) >= max(ONE_OFF_PASSES, repeats) and (enough_boots or shown.steady)
 

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from harness.records.problem import Problem, Purpose
 from harness.search.axes.choose import axis_of
 from harness.search.chance import MOST_PASSES
 from harness.search.evidence.blame import Failed, Timeline, blame, late_reading
+from harness.search.evidence.first import USED_PASSES, used_passes
 from harness.search.evidence.subject import choose_subject
 from harness.search.evidence.values import Values
 from harness.search.goal import Goal, goal_of
@@ -23,28 +25,43 @@ def read_evidence(problem: Problem, probes: Sequence[ScoredProbe], live: bool) -
     # Values that seem to both pass and fail may be one clean edge, whose failures show late.
     if evidence.values.mixed and (late := late_reading(timeline, evidence.failures)):
         return Evidence(goal, late, live)
+    if evidence.values.mixed and _must_come_first(evidence):
+        # The passes on used servers then say nothing, and each value costs a boot, so no rung is owed one.
+        first_only = replace(problem, fresh=True, scan=False, every_rung=False)
+        return Evidence(goal_of(first_only), Timeline(axis_of(first_only), probes), live, has_climbed=True)
     return evidence
+
+
+def _must_come_first(evidence: "Evidence") -> bool:
+    """Return True if the failing values have always failed as a server's first request, and never after another.
+
+    The rungs are tried first, since they cost no boot until then, and one may show the failure on a used server.
+    """
+    axis, values = evidence.axis, evidence.values
+    if not (axis.shares_server and axis.can_restart and evidence.wanted and evidence.is_disarmed):
+        return False
+    return not any(map(evidence.passed_fresh, values.failing)) and values.probed.issuperset(axis.rungs)
 
 
 class Evidence:
     """The passes and failures of a search, with each failure blamed as one timeline says."""
 
-    def __init__(self, goal: Goal, timeline: Timeline, live: bool) -> None:
+    def __init__(self, goal: Goal, timeline: Timeline, live: bool, *, has_climbed: bool = False) -> None:
         """Blame each failure, count the passes, and choose the one failure (`signature`) that the search is about.
 
         `live` says that the server of the last probe is still up. `fails` counts that failure by value, and `example`
-        is the first probe that showed it.
+        is the first probe that showed it. `has_climbed` says that the rungs have had all the probes that they get.
         """
-        self.goal, self.timeline = goal, timeline
+        self.goal, self.timeline, self.has_climbed = goal, timeline, has_climbed
         self.axis, self.probes = timeline.axis, timeline.probes
         self.last = self.probes[-1] if self.probes else None
         self.live = live and self.last is not None and not self.axis.is_always_fresh  # a server can take another probe
 
         self.all_failures = blame(timeline)
-        self.passed = self._passes_that_count()  # their indexes
-        self.passes_by_value: dict[int, list[ScoredProbe]] = {}
-        for index in self.passed:
-            self.passes_by_value.setdefault(self.probes[index].value, []).append(self.probes[index])
+        self.all_passed = self._passes_that_stand()  # their indexes
+        only_first = self.axis.counts_only_first
+        self.passed = [index for index in self.all_passed if self.probes[index].fresh or not only_first]
+        self.passes_by_value = self._by_value(self.passed)
 
         # From here on, a failure is one of the kind that the search is about.
         self.signature = choose_subject(timeline, self.all_failures, self.passes_by_value, goal.repeats)
@@ -52,7 +69,13 @@ class Evidence:
         self.fails = Counter(failure.value for failure in self.failures)
         self.example = self.probes[self.failures[0].index] if self.failures else None
 
-    def _passes_that_count(self) -> list[int]:
+    def _by_value(self, indexes: Iterable[int]) -> dict[int, list[ScoredProbe]]:
+        by_value: dict[int, list[ScoredProbe]] = {}
+        for index in indexes:
+            by_value.setdefault(self.probes[index].value, []).append(self.probes[index])
+        return by_value
+
+    def _passes_that_stand(self) -> list[int]:
         """Return the indexes of the passes that left their server working, or whose server is still up.
 
         A sweep, a probe with a `span`, covers many values and so is evidence for none.
@@ -94,10 +117,20 @@ class Evidence:
         return bool(self.failures) and not any(failure.late for failure in self.failures[:2])
 
     @cached_property
+    def used_passes(self) -> list[ScoredProbe] | None:
+        """The passes of failing values on used servers. None unless each failure was its server's first request."""
+        return used_passes(self.failures, self._by_value(self.all_passed)) if self.axis.shares_launch else None
+
+    @property
+    def is_disarmed(self) -> bool:
+        """True if an earlier request has been seen to keep the failure from coming."""
+        return len(self.used_passes or ()) >= USED_PASSES
+
+    @cached_property
     def per_boot(self) -> bool:
         """True if a whole boot is one try. Whether a server comes up is tried once, however much it then serves."""
         fails_to_start = bool(self.example and self.example.at_boot and not self.certain)
-        return fails_to_start or self.axis.is_always_fresh
+        return fails_to_start or self.axis.is_always_fresh or self.axis.counts_only_first
 
     @property
     def boots_to_pass(self) -> int:

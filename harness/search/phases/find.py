@@ -5,7 +5,7 @@ from collections import Counter
 from harness.records.problem import Purpose
 from harness.search import hints, prices
 from harness.search.evidence.tally import Evidence
-from harness.search.phases import luck
+from harness.search.phases import first, luck
 from harness.search.probes import NextProbe
 
 # A value that has a server of its own gets this many passes while it is up, and more as long as they are cheap.
@@ -17,6 +17,7 @@ def next_probe(evidence: Evidence) -> NextProbe | None:
     """Return the next probe of the ladder, or None once the ladder can show no more."""
     return (
         _repeat_while_up(evidence)  # now, because any other value would replace this server
+        or first.try_neighbours(evidence)
         or _try_prediction(evidence)  # if it is right, the first failure is the boundary
         or _climb(evidence)
         or _repeat_rungs(evidence)
@@ -83,7 +84,7 @@ def _climb(evidence: Evidence) -> NextProbe | None:
     axis, values, is_scan = evidence.axis, evidence.values, evidence.goal.every_value
     rungs = axis.rungs if is_scan else axis.rungs_to_try(values, evidence.example)
     rung = next(filter(values.is_untried, rungs), None)
-    if rung is None:
+    if rung is None or evidence.has_climbed:
         return None
     probe = NextProbe(rung, Purpose.RUNG)
     if is_scan or evidence.failures:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ..wrapping import around
 from . import ACCESSES, UNTRACED
 from .seen import SEEN
 from .traces import Extent, Handle, Lanes, width_of
-from .wrapping import around
 
 _NOWHERE = np.zeros(1, np.int64)  # where a bad compare-and-swap goes, since it has no mask
 

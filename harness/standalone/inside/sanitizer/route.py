@@ -6,9 +6,9 @@ import json
 from collections import Counter
 from typing import Any
 
+from ..wrapping import around
 from . import ROUTE
 from .seen import SEEN
-from .wrapping import around
 
 WORKERS = "vllm.v1.worker.worker_base"
 # The functions and the attributes of vLLM that the sanitizer relies on beside its checks, with the module of each.

@@ -6,11 +6,13 @@ import ast
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from . import TRITON, bfloat16, block_pointers
 from .wrapping import around
 
 # Of CUDA's library. Under the interpreter, each returns None.
@@ -25,8 +27,12 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 _AS_TENSORS = "_loop_values_as_tensors"
 
 
+@functools.cache  # each part asks for it
 def fill(interpreter: Any) -> None:
     """Fill the gaps of the module `triton.runtime.interpreter`, and spare it some work that changes no result."""
+    if (version := sys.modules["triton"].__version__) != TRITON:
+        raise ImportError(f"it needs Triton {TRITON}, and this is {version}")
+    bfloat16.add(interpreter)
     _add_libdevice(interpreter)
     _make_loop_variables_tensors(interpreter)
     _type_comparisons(interpreter)
@@ -92,12 +98,14 @@ def _patch_language_once(interpreter: Any) -> None:
     A module's own names for its functions, as from `exp = tl.exp`, are switched too.
     """
     switched: set[int] = set()
+    add_block_pointers = functools.cache(lambda: block_pointers.add(interpreter.tl))
 
     @around(interpreter, "_patch_lang")
     def _(patch: Any, kernel: Any) -> Any:
         names = kernel.__globals__
         if id(names) not in switched:
             patch(kernel)
+            add_block_pointers()
             switched.add(id(names))
             for name, value in list(names.items()):
                 is_alias = isinstance(value, type(kernel)) and value.__module__ != kernel.__module__

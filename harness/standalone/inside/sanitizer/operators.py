@@ -85,6 +85,8 @@ def _token_ids(self: Any, input_: Tensor) -> Replacements:
 
 def _blocks_and_block_size(kv_cache: Tensor) -> tuple[int, int]:
     """Return the size of a layer's cache. Its shape is blocks, heads (but not for MLA), tokens and content."""
+    if kv_cache.ndim == 5 and kv_cache.is_cpu:  # 0.20.0 has the keys, and then the values
+        kv_cache = kv_cache[0]
     if kv_cache.ndim not in (3, 4):
         raise ValueError(f"its KV cache has {kv_cache.ndim} dimensions")
     return kv_cache.shape[0], kv_cache.shape[-2]
@@ -135,12 +137,13 @@ def _bad_block(table: Tensor, used: list[int], blocks: int) -> int | None:
 
 
 def _logits(result: Tensor) -> None:
-    """Check that no logit is NaN. The greatest is NaN if any is."""
+    """Check that no logit is NaN. The greatest is NaN if any is. It becomes 0, since it can give a bad token id."""
     if result is None or not result.numel():  # only one rank may get them
         return
     SEEN.looked[LOGITS] += result.numel()
     if math.isnan(result.max()):
         SEEN.fault("non-finite", f"{int(result.isnan().sum())} of {result.numel()} logits are NaN", check=LOGITS)
+        result.masked_fill_(result.isnan(), 0)
 
 
 class Hook(NamedTuple):
@@ -173,6 +176,7 @@ HOOKS = (
     Hook(f"{_BACKENDS}.triton_attn", "TritonAttentionImpl.forward", BLOCKS, _blocks),
     Hook(f"{_LAYERS}.logits_processor", "LogitsProcessor.forward", LOGITS, _logits),
 )
+ABSENT = {"0.20.0": {f"{_LAYERS}.fused_qk_norm_rope"}}  # modules that a release never had, so nothing goes unchecked
 # What the checks read of their arguments, with the module that defines each.
 ATTRIBUTES = (
     (f"{_ROPE}.base", "cos_sin_cache"),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .wrapping import around
+from ..wrapping import around
 
 Handle = Any  # a value of the interpreter, with its lanes in `data`. It is given a `trace`
 Lanes = Any  # an array that can be broadcast to a value's shape
@@ -34,6 +34,8 @@ class Extent:
         first_stride = tensor.stride(0) * self.item if len(self.shape) > 1 else 0
         # It is 0 if the tensor has no rows that lie one after another.
         self.row_stride = first_stride if first_stride >= max(self.row_length, 2 * self.item) else 0
+        if to_end_of_storage and self.row_stride:  # caches of several shapes begin at one address, and fill its rows
+            self.row_length = self.row_stride
 
 
 class Trace(NamedTuple):
