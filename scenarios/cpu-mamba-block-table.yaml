@@ -32,4 +32,5 @@ server:
 request: {max_tokens: 2, repeat_prompt: true}
 workload: {requests: 2}
 ladder:
-  prompt_tokens: [256, 620]
+  # Whether a prompt's state is cached depends on its last block. So 481 to 511 fail too, and 512 passes.
+  prompt_tokens: [512, 620]

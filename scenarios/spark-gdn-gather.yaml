@@ -3,7 +3,7 @@
 # The draft is gated: accept its terms, then `hf auth login`. Its weights were once replaced under the
 # same name, so add a `revision` to it to pin them.
 name: spark-gdn-gather
-description: The GDN gather assert on DGX Spark, as k crossed with prefix caching
+description: The GDN gather assert on DGX Spark, by k, with a first request of k + 1 tokens and with the reporter's
 issue: https://github.com/vllm-project/vllm/issues/42084
 tags: [gpu, spark]
 known: true
@@ -54,13 +54,15 @@ server:
     VLLM_USE_FLASHINFER_SAMPLER: "1"
     VLLM_NVFP4_GEMM_BACKEND: flashinfer-cutlass
 request:
-  messages: [{role: user, content: Hello}]
   max_tokens: 256  # the reported crash came about 33 tokens in
   temperature: null  # the server's default sampling
 ladder:
-  # Reported: 5 is stable and 15 dies.
+  # Reported: 5 is stable and 15 dies. If the cause is that of docs/two-bugs.md, 5 dies too, of a prompt of 6.
   num_speculative_tokens: [5, 15]
 matrix:
+  variant:
+    k-plus-1: {prompt_tokens: k+1}
+    reported: {messages: [{role: user, content: Hello}]}
   prefix_caching: [true, false]
 look_for: {kind: device-side-assert}
 timeouts: {boot: 30m}  # the reporter's first boot took about 10 minutes

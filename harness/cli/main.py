@@ -24,6 +24,7 @@ from harness.cli import (
     reduce,
     report,
     run,
+    twin,
     verify,
 )
 from harness.cli.terminal import err, out
@@ -62,7 +63,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Start here": (demo.demo, examples.examples, doctor.doctor),
     "From a report to a fix": (import_.import_, check.check, run.run, reduce.reduce, report.report, verify.verify),
     "Watch for new failures": (hunt.hunt, history.history, compare.compare),
-    "Tools": (explain.explain, cache.cache),
+    "Tools": (twin.twin, explain.explain, cache.cache),
 }
 for panel, commands in _PANELS.items():
     for command in commands:

@@ -38,6 +38,11 @@ def set_up(say: Callable[[str], None], version: str | None = wheels.VERSION) -> 
         raise UntestableError(f"the demo needs {_MEMORY / 1e9:.0f} GB of free memory. {_INSTEAD}")
     if version:
         Venv(Build(version=version), CPU, load_site().vllm.packages).install(version, say)
+    write_models(say)
+
+
+def write_models(say: Callable[[str], None]) -> None:
+    """Write those of the tiny models that the cache lacks."""
     folder = cpu_rig()
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):

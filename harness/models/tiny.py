@@ -22,7 +22,8 @@ _HYBRID = {
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1),
 }
 _SLIDING: dict[str, Any] = {"layer_types": ["sliding_attention"], "use_sliding_window": True, "sliding_window": 64}
-TOKENIZER = "tokenizer"  # the folder that has nothing else
+BLANK = "blank"  # a tokenizer, for a scenario that brings a whole config
+BEGIN, END = 256, 258  # the ids of <|endoftext|> and <|im_end|>, after the 256 bytes
 _TARGET_LAYERS = 4
 _TAPPED_LAYERS = [0, 2]  # of the target, whose hidden states a DFlash draft reads
 _CHAT_TEMPLATE = (
@@ -45,7 +46,7 @@ def missing(folder: Path) -> dict[str, Callable[[Path], None]]:
         "qwen3.5-dflash": partial(_write_hybrid_draft, vocab_size=_QWEN3_5_VOCABULARY),
         "qwen3-next": _write_qwen3_next,
         "qwen3-next-dflash": partial(_write_hybrid_draft, **_SLIDING, num_attention_heads=4, num_key_value_heads=4),
-        TOKENIZER: partial(_write_description, config={}, more_tokens=_THINKING),
+        BLANK: partial(_write_description, config={"architectures": []}, more_tokens=_THINKING),
     }
     return {name: write for name, write in writers.items() if not (folder / name / "config.json").exists()}
 
@@ -125,8 +126,8 @@ def _config(architecture: str, layers: int, positions: int) -> dict[str, Any]:
         "max_position_embeddings": positions,
         "tie_word_embeddings": False,
         "dtype": "bfloat16",
-        "bos_token_id": 256,  # <|endoftext|>, the first special token after the 256 bytes
-        "eos_token_id": 258,  # <|im_end|>
+        "bos_token_id": BEGIN,
+        "eos_token_id": END,
     }
 
 

@@ -109,7 +109,7 @@ def _read_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
         location = ("matrix", axes.VARIANT, variant_name)
         settings = {_read_name(typed, *location, typed): value for typed, value in written_settings.items()}
         try:
-            point = axes.point_at(scenario, settings)
+            point = axes.as_written(scenario, settings)
         except (ValueError, KeyError, TypeError) as error:
             cause = first_cause(error) if isinstance(error, ValidationError) else f"cannot set this: {error}"
             raise MistakeError(cause, *location) from None

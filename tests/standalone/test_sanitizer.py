@@ -11,7 +11,9 @@ TROUBLES = "from crashladder_inside.sanitizer.seen import SEEN; print(*SEEN.take
 
 
 def printed(program, files):
-    for name, text in ({f"sanitizer/{name}": text for name, text in inside.files(["sanitizer"]).items()} | files).items():
+    for name, text in (
+        {f"sanitizer/{name}": text for name, text in inside.files(["sanitizer"]).items()} | files
+    ).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     env = {"PYTHONPATH": f"{Path('sanitizer').absolute()}:{Path('packages').absolute()}"}

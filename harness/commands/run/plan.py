@@ -90,12 +90,17 @@ def _plan_numbers(
     )
     if axis == "prompt_tokens":
         planned = _with_prompt_reach(planned, base)
-    planned = _with_suspect(planned, _one_step(axis, base, resolved))
+    planned = _with_suspect(
+        planned, _one_step(axis, axes.as_written(scenario, axes.variants(scenario)[variant]), resolved)
+    )
     return _with_limits(planned, job, resolved) if job.options.config_hints else planned
 
 
 def _one_step(axis: str, base: Point, resolved: Mapping[str, Any] | None) -> int | None:
-    """Return the value of the axis at which the prompt is as long as one speculative step, or None if there is none."""
+    """Return the value of the axis at which the prompt is as long as one speculative step, or None if there is none.
+
+    `base` is the variant's point as it is written, so a prompt that follows k has no length.
+    """
     if axis == "prompt_tokens" and (k := base.server.k or (resolved or {}).get(K)):
         return ONE_STEP.length(k)
     if axis == K and (length := base.request.length or 0) > ONE_STEP.plus:
