@@ -3,9 +3,10 @@
 name: cpu-gdn-gather
 description: A first request of k + 1 tokens is taken for a decode step, on the CPU, by prompt length
 issue: https://github.com/vllm-project/vllm/issues/42084
-tags: [cpu]
+tags: [gpu-paths]
 known:
   - {exception: IndexError, function: embedding}
+  - {symptom: sanitizer}
 needs: {architecture: x86_64}
 server:
   vllm: 0.20.0

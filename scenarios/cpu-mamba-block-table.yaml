@@ -2,7 +2,7 @@
 name: cpu-mamba-block-table
 description: A cache hit of a GDN hybrid with a sliding-window draft reads past the block table, by prompt length
 issue: https://github.com/vllm-project/vllm/issues/55600
-tags: [cpu]
+tags: [gpu-paths]
 known: {kind: out-of-bounds, kernel: precopy_mamba_align_fused_kernel}
 needs: {architecture: x86_64}
 server:

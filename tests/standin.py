@@ -67,6 +67,7 @@ ERRORS = {
     "no output": ("update_from_output", "KeyError: 'cmpl-1'"),
     "index elsewhere": ("gather_logits", "IndexError: index out of range in self"),
     "no layer": ("update_from_output", "KeyError: 'model.layers.27.self_attn.attn'"),
+    "no cuda": ("forward", "AssertionError: Torch not compiled with CUDA enabled"),
     "disk": ("allocate", "OSError: [Errno 28] No space left on device"),
     "refusal": ("create_engine_config", "ValueError: this configuration is not supported"),
 }

@@ -6,7 +6,8 @@ import typer
 
 import harness
 from harness.base.errors import ExitStatus
-from harness.cli.options import MAIN, Out, Settings
+from harness.base.terms import Symptom
+from harness.cli.options import MAIN, Out, Sanitize, Settings
 from harness.cli.shared import apply_site, load
 from harness.cli.terminal import err
 
@@ -24,6 +25,7 @@ def demo(
     folder: Out = None,
     settings: Settings = None,
     version: Version = "0.29.0",
+    sanitize: Sanitize = False,
     setup_only: SetupOnly = False,
 ) -> None:
     """Set up vLLM for the CPU, and bisect a real bug on it.
@@ -38,14 +40,14 @@ def demo(
     is_default = source is not None and source.name == "DEFAULT"
     # Only a --vllm that was typed goes over the vLLM that the example names.
     version_setting = [] if is_default else [f"vllm={version}"]
-    scenario = load(demo.example(name), [*version_setting, *(settings or ())])
+    scenario = load(demo.example(name), [*version_setting, *(settings or ()), *(["sanitize=true"] if sanitize else [])])
     # This writes the tiny models. A run installs its own vLLM, so one is installed here only if no run follows.
     demo.set_up(err, scenario.server.vllm if setup_only else None)
     if setup_only:
         return
     if scenario.hunt:
         raise typer.Exit(_status_of_hunt(hunt_and_print(scenario, folder)))
-    raise typer.Exit(_status_of_run(run_and_print(scenario, folder)))
+    raise typer.Exit(_status_of_run(run_and_print(scenario, folder), scenario))
 
 
 def _status_of_hunt(hunt: "harness.Hunt") -> int:
@@ -58,12 +60,15 @@ def _status_of_hunt(hunt: "harness.Hunt") -> int:
     return hunt.exit_status or ExitStatus.FAILED
 
 
-def _status_of_run(result: "harness.Result") -> int:
+def _status_of_run(result: "harness.Result", scenario: "harness.Scenario") -> int:
     """Return the demo's exit status, which is 0 only if every finding is confirmed. Otherwise point to the logs.
 
     The demo is meant to confirm a failure, so a run that ends with status 0 and has not done so has failed.
+    So has one whose server dies at boot, unless the example looks for that.
     """
-    if all(finding.confirmed for finding in result.findings):
+    died_at_boot = any(finding.failure and finding.failure.symptom == Symptom.BOOT for finding in result.findings)
+    is_foreseen = not died_at_boot or bool(scenario.look_for or scenario.expect)
+    if is_foreseen and all(finding.confirmed for finding in result.findings):
         return ExitStatus.OK
     if result.exit_status != ExitStatus.INTERRUPTED:
         err(f"The demo did not end with a confirmed failure. Its logs are in {result.folder / 'logs'}.")

@@ -15,8 +15,6 @@ _THINKING = ("<think>", "</think>")  # which a reasoning parser needs
 _QWEN3_5_VOCABULARY = 248_320
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
     "linear_conv_kernel_dim": 4,
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), _HEAD),
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1),
@@ -94,7 +92,8 @@ def _write_qwen3_next(folder: Path) -> None:
     experts = {"num_experts": 2, "num_experts_per_tok": 1}
     experts |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), _HIDDEN)
     config = _config("Qwen3NextForCausalLM", layers=2, positions=8192) | _HYBRID | experts
-    _write_description(folder, config | {"model_type": "qwen3_next"})
+    config |= {"model_type": "qwen3_next", "num_attention_heads": 1, "num_key_value_heads": 1}
+    _write_description(folder, config)
 
 
 def _write_hybrid_draft(folder: Path, **changes: Any) -> None:

@@ -96,9 +96,6 @@ def _judged_failure(outcome: Outcome, failure: Failure, seen: Circumstances) -> 
         error = f"{failure.exception}: {failure.message[:_MESSAGE_LENGTH]}"
         detail = f"Triton's interpreter cannot run {failure.function} ({error}); only --sanitize fills some of its gaps"
         return Outcome.untestable(detail, lasting=True)
-    if seen.gpu_paths and _is_beyond_imitation(failure):
-        detail = f"{failure.exception}: {failure.message[:_MESSAGE_LENGTH]}"
-        return Outcome.untestable(detail if CANNOT in detail else f"{CANNOT}: {detail}", lasting=True)
     if _is_skipped_boot(failure, seen):
         detail = f"vLLM would not start: {failure.message}"
         return Outcome(status=Status.UNTESTABLE, detail=detail, lasting=True, refused=True)
@@ -110,10 +107,13 @@ def _excuse(outcome: Outcome, failure: Failure, seen: Circumstances) -> Outcome 
     """Return an `untestable` outcome for a failure that its circumstances explain, or None if they do not.
 
     They do if the log was lost, if vLLM could not read a GPU's UUID, at the first SIGKILL or lost connection, and if
-    the GPU's driver reported an error (Xid) of its memory.
+    the GPU's driver reported an error (Xid) of its memory. So they do if an imitated GPU was asked for a real one.
     """
     if seen.log_error:
         return Outcome.untestable(f"the server failed, but its log was lost: {seen.log_error}")
+    if seen.gpu_paths and _NEEDS_A_GPU.search(failure.message):
+        detail = failure.message[:_MESSAGE_LENGTH]
+        return Outcome.untestable(detail if CANNOT in detail else f"{CANNOT}: {detail}", lasting=True)
     if seen.gpus_by_uuid and re.search(host.UUID_ERROR, failure.message):
         return NEEDS_INDEXES
     if outcome.killed and not seen.killed_before:  # one SIGKILL may be anybody's, but two come from the settings
@@ -135,11 +135,6 @@ def _is_interpreters_own(failure: Failure, seen: Circumstances) -> bool:
     is_assert = "AssertionError" in f"{failure.exception} {failure.message}"
     is_inside = failure.kind == Kind.PYTHON_EXCEPTION and "/triton/runtime/interpreter.py" in failure.excerpt
     return is_inside and not (is_assert or is_named)
-
-
-def _is_beyond_imitation(failure: Failure) -> bool:
-    """Return True if a server with `gpu_paths` failed because it reached for what only a GPU has."""
-    return bool(_NEEDS_A_GPU.search(failure.message))
 
 
 def _host_error(failure: Failure) -> Outcome:

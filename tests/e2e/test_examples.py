@@ -41,11 +41,13 @@ def test_the_workaround_gives_the_reporters_table(rig):
     assert all(said in harness.render(result) for said in ("Restarts: 0", "Acceptance: 46.7%", "Needle: found"))
 
 
-def test_the_spark_scenario_finds_k_only_with_prefix_caching(rig):
-    fault = {"when": "caching and k >= 10 and max_tokens > 33", "log": "assert"}
-    cached, uncached = planted(rig, "spark-gdn-gather", fault)
-    assert (cached.variant, *boundary(cached)) == ({"prefix_caching": True}, "boundary", 9, 10, True)
-    assert (uncached.variant, uncached.conclusion) == ({"prefix_caching": False}, "no-failure")
+def test_the_spark_scenario_finds_that_any_k_dies_of_its_own_first_prompt(rig):
+    fault = {"when": "n == 1 and prompt == k + 1 and body.get('temperature', 1)", "log": "assert"}
+    findings = planted(rig, "spark-gdn-gather", fault)
+    assert [(each.variant["variant"], each.conclusion, each.fails_at, each.matches) for each in findings] == [
+        *[("k-plus-1", "always-fails", 5, "prompt = k + 1")] * 2,
+        *[("reported", "no-failure", None, None)] * 2,
+    ]
     assert "temperature" not in rig.seen("request")[0]["body"]
 
 

@@ -53,6 +53,13 @@ def read_by_address(addresses, strides, rows, columns):
     tl.load(table + tl.load(rows) * tl.load(strides) + tl.load(columns))
 
 
+@triton.jit
+def square_tile(table, out, rows, stride):
+    tile = tl.make_block_ptr(table, (rows, 10), (stride, 1), (0, 0), (8, 16), (1, 0))
+    values = tl.load(tl.advance(tile, (1, 0)), boundary_check=(0, 1))
+    tl.store(tl.make_block_ptr(out, (3, 10), (10, 1), (0, 0), (8, 16), (1, 0)), values * values, boundary_check=(0, 1))
+
+
 @triton.autotune([triton.Config({"WIDTH": 4}), triton.Config({"WIDTH": 8})], key=[])
 @triton.jit
 def use_the_gaps(out, count, WIDTH: tl.constexpr):
@@ -126,6 +133,13 @@ def blocks(length, *row):
     assert not output.any()
 
 
+def block_pointers(rows):
+    """In bfloat16, which the interpreter would multiply as integers."""
+    values, squares = torch.arange(-20, 20).bfloat16().view(4, 10) / 7, torch.zeros(3, 10).bfloat16()
+    square_tile[(1,)](values, squares, rows, 10)
+    assert torch.equal(squares, values[1:] * values[1:])
+
+
 def logits(*values):
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
@@ -152,6 +166,8 @@ CASES = {
     "by its address": lambda: by_address(3, 9),
     "the next row by its address": lambda: by_address(1, 10),
     "the interpreter's gaps": gaps,
+    "a block pointer": lambda: block_pointers(4),
+    "a block pointer with a wrong shape": lambda: block_pointers(5),
     "the last position": lambda: rotary(0, 7),
     "a far position": lambda: rotary(0, 2**40),
     "many positions": lambda: rotary(*[1] * 999, 8),

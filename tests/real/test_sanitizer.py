@@ -33,6 +33,7 @@ SAID = {
     "the next row by its address": (
         "read_by_address reads column 10 of a tensor whose address is in a table, which has 10 columns"
     ),
+    "a block pointer with a wrong shape": "square_tile reads row 4 of table, which has 4 rows",
     "a far position": "rotary_embedding reads row 1099511627776 of cos_sin_cache, which has 8 rows",
     "many positions": "rotary_embedding reads row 8 of cos_sin_cache, which has 8 rows",
     "a placeholder": "embedding looks up token -1 of the vocabulary, which has 8 tokens",
@@ -57,7 +58,7 @@ def test_each_planted_fault_is_named_and_stopped_and_nothing_else_is(cpu):
     assert done.returncode == 0, done.stderr[-3000:]
     said = json.loads(done.stdout.splitlines()[-1])
     assert {name: message for name, message in said.items() if message} == SAID
-    assert len(said) - len(SAID) == 11
+    assert len(said) - len(SAID) == 12
 
 
 def test_the_silent_short_draft_is_found_repeated_and_fixed(cpu):

@@ -10,10 +10,9 @@ LOGITS = "packages/vllm/model_executor/layers/logits_processor.py"
 TROUBLES = "from crashladder_inside.sanitizer.seen import SEEN; print(*SEEN.take()['troubles'])"
 
 
-def printed(program, files):
-    for name, text in (
-        {f"sanitizer/{name}": text for name, text in inside.files(["sanitizer"]).items()} | files
-    ).items():
+def printed(program, files, parts=("sanitizer",)):
+    own = {f"sanitizer/{name}": text for name, text in inside.files(parts).items()}
+    for name, text in (own | files).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     env = {"PYTHONPATH": f"{Path('sanitizer').absolute()}:{Path('packages').absolute()}"}

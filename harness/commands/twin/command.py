@@ -90,7 +90,7 @@ def _traffic(scenario: Scenario, scale: Scale, lost: list[str]) -> Data:
     data["request"] = scenario.request.model_dump(mode="json", exclude_unset=True)  # a hunt varies the others
     if scenario.request.generated and not scenario.hunt:
         data["request"]["max_tokens"] = scenario.request.max_tokens
-    data = _scaled("", data, scale)
+    data = {key: _scaled(key, value, scale) for key, value in data.items()}
     data["ladder"], data["matrix"] = (_varied(block, scale, lost) for block in (scenario.ladder, scenario.matrix))
     data["variants"] = {name: _varied(settings, scale, lost) for name, settings in scenario.variants.items()}
     data["scan"] = scenario.scan and bool(data["ladder"])
