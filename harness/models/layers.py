@@ -74,6 +74,13 @@ def possible_counts(text_config: dict[str, Any], stages: int) -> list[int]:
     ]
 
 
+def fewest_of_every_kind(text_config: dict[str, Any]) -> int | None:
+    """Return how many of a model's first layers have every kind of layer among them. None if its layers are unknown."""
+    if not (count := layer_count(text_config)):
+        return None
+    return 1 + max((kinds.index(kind) for kinds in _layer_kinds(text_config, count) for kind in kinds), default=0)
+
+
 def first_layers(text_config: dict[str, Any], kept: int) -> dict[str, Any]:
     """Return the overrides of a model's config that leave only its first `kept` layers.
 

@@ -165,11 +165,11 @@ def _is_skipped_boot(failure: Failure, seen: Circumstances) -> bool:
     """Return True if this is a failed boot that is to be skipped, and not counted as a failure.
 
     A refused configuration is skipped, unless `look_for` fits it and has that kind. Under git bisect so is any other
-    failed boot that `look_for` does not fit.
+    failed boot that `look_for` does not fit, and with `gpu_paths` too, where the imitation may be at fault.
     """
     named = seen.look_for if seen.look_for and Bug(failure).fits(seen.look_for) else None
     if failure.symptom != Symptom.BOOT:
         return False
     if failure.kind == Kind.CONFIG_ERROR:
         return named is None or named.kind != Kind.CONFIG_ERROR
-    return seen.git_bisect and named is None
+    return (seen.git_bisect or seen.gpu_paths) and named is None

@@ -67,7 +67,7 @@ def test_fresh_counts_only_first_requests(rig):
 
 
 def test_fresh_is_refused_for_a_server_that_cannot_be_restarted(rig):
-    done = command("run", rig.write(fresh=True), "--url", "http://127.0.0.1:9")
+    done = command("run", rig.write(fresh=True), "--url", "http://127.0.0.1:9", "--yes")
     assert (done.returncode, "cannot be restarted" in done.stderr) == (2, True)
 
 
@@ -119,7 +119,7 @@ def test_a_night_with_a_lower_k_is_not_fixed(rig):
 
     assert night(15).returncode == 1
     done = night(5)
-    assert (done.returncode, "at prompt_tokens 6 as a fresh server's first request" in done.stdout) == (1, True), (
+    assert (done.returncode, "the boundary of gdn moved" in done.stdout) == (1, True), (
         done.stdout
     )
 

@@ -48,3 +48,8 @@ def test_what_only_a_gpu_has_is_no_bug_of_vllm(rig):
     result = rig.run(fault, server=SERVER, env=installed(("vllm", "0.29.0+cpu")), ladder=AT_120)
     assert (result.exit_status, result.findings[0].failure) == (125, None)
     assert "cannot imitate" in harness.render(result)
+
+
+def test_a_death_at_boot_may_be_the_imitations_own(rig):
+    result = rig.run({"when": "True", "do": "die at boot"}, server=SERVER, env=installed(("vllm", "0.29.0+cpu")))
+    assert (result.exit_status, result.boots, "would not start" in result.findings[0].reason) == (125, 1, True)

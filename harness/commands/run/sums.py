@@ -6,7 +6,7 @@ only moves it. So the passing k is sent the prompt that gives the same sum.
 
 from dataclasses import dataclass
 
-from harness.base.terms import Conclusion
+from harness.base.terms import Conclusion, Symptom
 from harness.commands.run.plan import point_at
 from harness.commands.shared.retest import Retester
 from harness.journal.cases import single_case
@@ -40,6 +40,7 @@ class Sums:
         failing_values = sum(row.failures > 0 for row in finding.tested)
         # On a ladder over lengths, a shape explains no failure at another length.
         may_be_shape = finding.axis == K or (finding.axis in ("prompt_tokens", None) and failing_values == 1)
+        may_be_shape &= finding.failure.symptom != Symptom.BOOT
         found = self._limit_between(passes, fails) or (may_be_shape and self._shape_at(fails or 0))
         return str(found) if found else None
 

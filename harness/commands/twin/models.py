@@ -21,9 +21,10 @@ def tiny_configs(
     """Return whole configs for a tiny target and its draft, with their lengths put through `scale`."""
     target, draft = _with_first(cuts.layer_cuts(target, draft, limits.method), target, draft)
     target, draft = _with_first(cuts.expert_cuts(target, draft), target, draft)
-    if draft and (counts := layers.possible_counts(text_section(draft)[1], stages=1)):
-        path, text = text_section(draft)
-        draft = overridden(draft, nested(path, layers.first_layers(text, counts[0])))
+    path, text = text_section(draft or {})
+    # A short hybrid has KV cache groups of one layer, and some releases need all of the draft's in one group.
+    if draft and (kept := layers.fewest_of_every_kind(text)):
+        draft = overridden(draft, nested(path, layers.first_layers(text, kept)))
     if widths.can_narrow(target):
         target, draft = widths.narrowed(target, draft)
     else:
