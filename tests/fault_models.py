@@ -257,6 +257,40 @@ def periodic(dice):
     )
 
 
+FIRST = Problem((8, 64, 1024), reaches=(79, 1, 0), linger=8)
+
+
+def only_first(dice, share=1.0):
+    value, has_it = dice.randint(9, 40), each_boot(dice, lambda: dice.random() < share)
+
+    def is_right(verdict):
+        return verdict.failing_ranges == ((value, value),) and verdict.variation == "first-request"
+
+    def is_true(verdict):
+        return verdict.fails_at == value
+
+    def fault(sent, server):
+        return bug(sent == value and not server and has_it(server))
+
+    return Planted(replace(FIRST, suspect=value), fault, is_right, is_true)
+
+
+model("Only a first request of k + 1 tokens fails")(only_first)
+TOO_HARD["Only a first request of k + 1 tokens fails, on 70% of boots"] = lambda dice: only_first(dice, 0.7)
+
+
+@model("30% of requests fail, from k + 1 tokens on")
+def by_chance_from_the_suspect(dice):
+    first = dice.randint(9, 40)
+
+    def is_right(verdict):
+        return edge(first)(verdict) and verdict.variation != "first-request"
+
+    return Planted(
+        replace(FIRST, suspect=first), lambda value, _: bug(value >= first and dice.random() < 0.3), is_right
+    )
+
+
 def is_cleared(planted, verdict):
     """Return whether the unchanged fault passes all that its measured rate calls for, on new boots.
 

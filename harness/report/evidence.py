@@ -47,6 +47,7 @@ def variation(finding: Finding, quote: Quote) -> Iterator[str]:
             sentence = "Warmth moves the edge: a server that has already served a request takes more than a fresh one"
         case Variation.FIRST_REQUEST:
             sentence = "It must come first: a server that has already served a request serves this one too"
+            sentence += f". Even then, {on_boots}" if boots.failures < boots.trials else ""
         case Variation.PROMPT:
             sentence = f"It depends on the prompt: {rate}, and a prompt that passed kept passing"
         case Variation.CHANCE if finding.conclusion != Conclusion.FLAKY:  # the verdict of a flaky one says so

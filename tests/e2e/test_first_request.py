@@ -119,9 +119,7 @@ def test_a_night_with_a_lower_k_is_not_fixed(rig):
 
     assert night(15).returncode == 1
     done = night(5)
-    assert (done.returncode, "the boundary of gdn moved" in done.stdout) == (1, True), (
-        done.stdout
-    )
+    assert (done.returncode, "the boundary of gdn moved" in done.stdout) == (1, True), done.stdout
 
 
 @pytest.mark.parametrize("written", ["k+1", "k + 1", "K+1"])

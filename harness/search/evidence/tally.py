@@ -33,14 +33,13 @@ def read_evidence(problem: Problem, probes: Sequence[ScoredProbe], live: bool) -
 
 
 def _must_come_first(evidence: "Evidence") -> bool:
-    """Return True if the failing values have always failed as a server's first request, and never after another.
+    """Return True if the failing values have failed only as a server's first request, and kept passing after another.
 
     The rungs are tried first, since they cost no boot until then, and one may show the failure on a used server.
     """
-    axis, values = evidence.axis, evidence.values
-    if not (axis.shares_server and axis.can_restart and evidence.wanted and evidence.is_disarmed):
-        return False
-    return not any(map(evidence.passed_fresh, values.failing)) and values.probed.issuperset(axis.rungs)
+    axis = evidence.axis
+    can_tell = axis.shares_server and axis.can_restart and evidence.wanted
+    return can_tell and evidence.is_disarmed and evidence.values.probed.issuperset(axis.rungs)
 
 
 class Evidence:
