@@ -115,7 +115,7 @@ def test_the_exported_test_of_a_twin_shows_its_fault(cpu):
 @pytest.mark.long
 def test_a_hunt_meets_the_gdn_assert_in_its_first_request(cpu):
     launch = harness.Scenario(name="launch", server=example("cpu-gdn-gather").server)
-    found = harness.hunt(launch, out="hunt", seed=1, max_boots=16)
+    found = harness.hunt(launch, out="hunt", seed=1, max_time=300)
     first = found.finds[0]
     assert (first.boot, first.requests, first.fate, first.failure.function) == (1, 1, "bug", "embedding")
     (finding,) = harness.load_result(found.folder / "bugs" / first.bug).findings
