@@ -79,7 +79,7 @@ class Load:
         or another failure that the server survives.
         """
         exchanges, player = self.exchanges, self.player
-        failed_on_a_live_server = outcome.failure and outcome.server_survives
+        failed_on_a_live_server = outcome.failure and not outcome.failure.fatal
         seen = {
             "failure": outcome.failure and self._with_requests(outcome.failure),
             "seconds": round(self._seconds, 4),

@@ -132,4 +132,4 @@ def test_the_twin_of_the_spark_scenario_finds_the_nan(cpu):
         "non-finite",
         "prompt = k + 1",
     )
-    assert finding.stock.failure.function == "embedding"
+    assert (finding.stock.failure.function, finding.answered_first) == ("embedding", False)

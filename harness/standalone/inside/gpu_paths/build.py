@@ -18,8 +18,9 @@ _KEPT_SETTINGS = (
     ("cache_config", "mamba_ssm_cache_dtype"),
     ("parallel_config", "distributed_executor_backend"),
 )
-# The V1 runner's own methods, which the CPU's runner overrides as it has no async scheduling.
-_ASYNC_METHODS = (
+# The V1 runner's own methods, which the CPU's runner overrides.
+_OVERRIDDEN_METHODS = (
+    "_zero_block_ids",  # in a hybrid, a block that held a GDN state would be read as NaN
     "_copy_draft_token_ids_to_cpu",
     "_get_draft_token_ids_cpu",
     "_copy_valid_sampled_token_count",
@@ -77,7 +78,7 @@ def restore_runner(module: Any) -> None:
     runner = module.CPUModelRunner
     module._torch_cuda_wrapper = contextlib.nullcontext
     runner._postprocess_tensors = runner._postprocess_triton = lambda _: None
-    for name in set(_ASYNC_METHODS) & set(vars(runner)):
+    for name in set(_OVERRIDDEN_METHODS) & set(vars(runner)):
         delattr(runner, name)
     if not hasattr(runner, "_setup_eagle3_aux_hidden_state_outputs"):
         around(runner, "load_model")(_load_with_tapped_layers)
