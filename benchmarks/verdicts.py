@@ -39,9 +39,10 @@ def graded(name: str, seed: int) -> Graded:
 def row(name: str, runs: list[Graded]) -> str:
     seen = [each for each in runs if each.grade != "unseen"]
     right, wrong = (fmean(each.grade == grade for each in seen) for grade in ("right", "wrong"))
-    stated, boots = fmean(each.stated for each in seen if each.stated), [each.boots for each in seen]
+    confidences, boots = [each.stated for each in seen if each.stated], [each.boots for each in seen]
+    stated = f"{fmean(confidences):.1%}" if confidences else "none"
     cleared = fmean(each.cleared for each in seen)
-    cells = [name, len(seen), f"{right:.1%}", f"{wrong:.1%}", f"{stated:.1%}", f"{median(boots):g} / {max(boots)}"]
+    cells = [name, len(seen), f"{right:.1%}", f"{wrong:.1%}", stated, f"{median(boots):g} / {max(boots)}"]
     return line([*cells, f"{cleared:.1%}"])
 
 

@@ -51,7 +51,7 @@ def _narrowed(config: Config, divisor: int, hidden: int | None) -> Config:
     path, text = text_section(config)
     changes: Config = {key: _INNER_SIZE for key in text if _INNER.fullmatch(key) and size(text, key)}
     if heads := size(text, *_HEAD_KEYS):
-        kv_heads, head_size = size(text, _KV_KEY) or heads, size(text, "head_dim")
+        kv_heads, head_size = size(text, _KV_KEY) or heads, size(text, "head_dim", "v_head_dim")
         head_size = head_size or (size(text, *_HIDDEN_KEYS) or heads) // heads
         new_heads = kv_heads // divisor * min(heads // kv_heads, _MOST_SHARING)
         changes |= resized(text, _HEAD_KEYS, new_heads) | resized(text, (_KV_KEY,), kv_heads // divisor)

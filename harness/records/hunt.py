@@ -93,6 +93,7 @@ class Coverage(BaseModel, frozen=True):
     rejected_features: dict[str, str] = {}  # each with the server's reason
     unreached_features: list[str] = []  # those with a goal that was not reached
     unserved: dict[str, str] = {}  # the features that fit the server, and were refused or cut short, each with how
+    first: list[str] = []  # the edges that were a server's first request
     looked: Looked | None = None  # what the sanitizer checked
     gpu_paths: bool = False  # a GPU was only imitated
     trouble: str | None = None  # why the server could not be hunted on

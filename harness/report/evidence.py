@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from harness.base.terms import Conclusion, Variation
 from harness.base.text import Quote, count_of, show_duration
+from harness.models.shapes import is_shape
 from harness.records.result import Finding
 from harness.report.wording import has_numeric_edge, quoted_value, quoted_values
 from harness.rulings import sides
@@ -60,12 +61,17 @@ def variation(finding: Finding, quote: Quote) -> Iterator[str]:
 def first_requests(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say which values were a server's first request, if nothing failed or only such requests count.
 
-    Where each value has a server of its own, they all were.
+    Where each value has a server of its own, they all were, so it is not known whether a failure must come first.
     """
     first = finding.sent_first
-    if first is None or not finding.axis or axes.needs_boot(finding.axis) or axes.accumulates(finding.axis):
+    has_own_servers = axes.needs_boot(finding.axis) or axes.accumulates(finding.axis)
+    if (has_own_servers or not finding.axis) and finding.fails_at in (first or ()) and is_shape(finding.matches or ""):
+        yield "It failed as a server's first request. An earlier one may hide it, so send nothing before it."
+    if first is None or has_own_servers or not (finding.only_first or finding.conclusion == Conclusion.NO_FAILURE):
         return
-    if not (finding.only_first or finding.conclusion == Conclusion.NO_FAILURE):
+    if not finding.axis:
+        if not first:
+            yield "Its server had served another variant first, which can hide a failure."
         return
     sentence = f"Tried as a fresh server's first request: {quoted_values(first, quote) or 'no value'}."
     if any(row.passes and row.value not in first for row in finding.tested):

@@ -205,6 +205,9 @@ def about_coverage(coverage: Coverage, quote: Quote) -> str:
         names = wording.listed(list(map(quote, coverage.unserved)))
         first_reason = next(iter(coverage.unserved.values()))
         sentences.append(f"Not served, though they fit the server: {names} ({quote(first_reason)}).")
+    if coverage.first:
+        names = wording.listed(list(map(quote, coverage.first)))
+        sentences.append(f"Tried as a fresh server's first request: {names}.")
     sentences += inside.about(coverage.looked, gpu_paths=coverage.gpu_paths)
     return variant + " ".join(sentences)
 

@@ -262,8 +262,8 @@ def as_written(scenario: Point, settings: Mapping[str, Any]) -> Point:
 
 
 def generated_prompt(length: int) -> dict[str, Any]:
-    """Return the settings that give a request a generated prompt of this length, also in place of a literal one."""
-    return {"prompt_tokens": length, "prompt": None, "messages": None}
+    """Return the settings that give a request a generated prompt of this length, which no chat template lengthens."""
+    return {"prompt_tokens": length, "prompt": None, "messages": None, "api": None, "turns": 1}
 
 
 def variants(scenario: Scenario) -> list[dict[str, Any]]:

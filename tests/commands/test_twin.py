@@ -31,8 +31,8 @@ def test_the_twin_keeps_the_order_of_limits_and_rungs():
     made, text = twin("h200-short-draft", *local_models("h200-short-draft"))
     server, text_config = made.server, made.server.target_config["text_config"]
     assert (server.vllm, server.gpu_paths, server.sanitize, server.k) == ("0.29.0", True, True, 15)
-    assert (server.draft_config["max_position_embeddings"], server.max_model_len) == (512, 1791)
-    assert [rung > 512 for rung in made.ladder["prompt_tokens"]] == [False, False, True, True, True]
+    assert (server.draft_config["max_position_embeddings"], server.max_model_len) == (1152, 2176)
+    assert [rung > 1152 for rung in made.ladder["prompt_tokens"]] == [False, False, True, True, True]
     assert (text_config["num_hidden_layers"], set(text_config["layer_types"])) == (
         4,
         {"sliding_attention", "full_attention"},
@@ -80,6 +80,8 @@ def test_every_token_of_a_config_is_moved_into_the_vocabulary():
     ("blocks", "status", "cause"),
     [
         ({"server": {"model": "./missing"}}, 125, "cannot read the config"),
+        ({"config": {}}, 2, "no model_type"),
+        ({"matrix": {"variant": {"a": {}, "b": {"speculative": {"method": "ngram"}}}}}, 2, "the variant b has other"),
         ({"workload": {"script": "true"}}, 2, "cannot scale"),
         ({"server": {"speculative": {"model": "./model", "num_speculative_tokens": 3}}}, 2, "speculative.method"),
     ],
@@ -87,3 +89,23 @@ def test_every_token_of_a_config_is_moved_into_the_vocabulary():
 def test_what_can_have_no_twin_is_refused(blocks, status, cause):
     done = command("twin", scenario_for(**blocks))
     assert (done.returncode, done.stdout, cause in done.stderr) == (status, "", True), done.stderr
+
+
+def test_lengths_keep_their_order_and_their_small_distances():
+    server = {"args": {"max-num-batched-tokens": 8192}}
+    made, _ = twin(scenario_for(server=server, ladder={"prompt_tokens": [100, 4000, 4096, 4097, 8192, 8193, 64000]}))
+    assert made.ladder["prompt_tokens"] == [100, 384, 480, 481, 737, 738, 994]
+    assert (made.server.args["max-num-batched-tokens"], made.server.max_model_len) == (737, 1250)
+
+
+def test_a_reply_that_reached_the_limit_still_does():
+    blocks = {"request": {"prompt_tokens": 8000}, "ladder": {"max_tokens": [100, 192]}}
+    made, _ = twin(scenario_for(server={"max_model_len": 8192}, **blocks))
+    assert made.request.length + made.ladder["max_tokens"][-1] == made.server.max_model_len < 8192
+
+
+def test_no_variant_gets_the_settings_of_another():
+    variants = {"graphs": {"temperature": 1}, "eager": {"args.enforce-eager": True, "prefix_caching": False}}
+    made, _ = twin(scenario_for(matrix={"variant": variants}))
+    servers = axes.servers(made)
+    assert [(each.is_eager, each.prefix_caching) for each in servers] == [(False, None), (True, False)]

@@ -163,3 +163,48 @@ def test_a_hunt_spends_each_boot_on_another_edge(rig, monkeypatch):
     assert [(each.failing_ranges, each.variation, each.confirmed) for each in findings] == [
         ([(length, length)], "first-request", True) for length in (8, 16)
     ]
+
+
+@pytest.mark.parametrize(
+    "fault", ["n == 1 and 16 + ('P' in env) <= prompt <= 18", "n == 1 and prompt == 16 + ('P' in env)"]
+)
+def test_a_fix_must_hold_for_the_other_first_requests(rig, fault):
+    rig.run(fault, server=DRAFT, ladder=SPANNING)
+    assert ruling(rig, {"env.P": 1})[0] == "boundary-moved"
+    for env in ({}, {"P": "1"}):
+        rig.add("gdn", fault, server=DRAFT, ladder=SPANNING, env=env)
+        assert command("run", "suite").returncode == 1
+
+
+def test_a_fix_must_hold_at_the_passing_k_too(rig):
+    rig.run(f"{FIRST_STEP} and not ('P' in env and k == 15)", server=DRAFT, **BY_K)
+    assert ruling(rig, {"env.P": 1}) == ("boundary-moved", {"num_speculative_tokens": 14, "prompt_tokens": 15})
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        {"workload": {"steps": [{"prompt_tokens": 16}, {"prompt_tokens": 40}]}},
+        {"request": {"prompt": [65] * 16}, "workload": {"requests": 3}},
+    ],
+)
+def test_a_lower_k_is_no_fix_for_any_workload(rig, blocks):
+    rig.run(FIRST_STEP, server=DRAFT, ladder=None, **blocks)
+    assert ruling(rig, {"num_speculative_tokens": 5}) == ("boundary-moved", {"prompt_tokens": 6, "max_tokens": 64})
+
+
+def test_a_moved_prompt_needs_no_room_for_a_chat_template(rig):
+    rig.run("k >= 20", server=with_k(20), ladder=None, request={"api": "chat", "prompt_tokens": 63})
+    assert ruling(rig, {"num_speculative_tokens": 5}) == ("fixed", None)
+
+
+def test_a_variant_with_the_shape_of_a_step_gets_a_fresh_server(rig):
+    result = rig.run(FIRST_STEP, server=DRAFT, ladder=None, matrix={"prompt_tokens": [8, 9, "k+1"]})
+    assert [each.conclusion for each in result.findings] == ["no-failure", "no-failure", "always-fails"]
+    report = harness.render(result)
+    assert "It failed as a server's first request" in report
+
+
+def test_many_repeats_cost_no_more_boots(rig):
+    result = rig.run(FIRST_STEP, server=DRAFT, ladder=SPANNING, repeats=10)
+    assert (result.findings[0].confirmed, result.boots) == (True, 6)

@@ -60,7 +60,7 @@ def twin_of(name, *options):
 
 def test_the_twin_of_the_h200_scenario_finds_the_short_draft(cpu):
     (finding,) = harness.run(harness.load_scenario(twin_of("h200-short-draft")), out="run").findings
-    assert (*boundary(finding), finding.failure.tensor) == ("boundary", 489, 490, True, "cos_sin_cache")
+    assert (*boundary(finding), finding.failure.tensor) == ("boundary", 1129, 1130, True, "cos_sin_cache")
     done = repro("run", TMPDIR="/tmp")  # vLLM's sockets need a short path
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Reproduced."), done.stdout + done.stderr
 

@@ -268,7 +268,10 @@ class Hunter:
             return Coverage(variant=settings, trouble=trouble)
         coverage = coverage_of(space, self._known(variant), settings, self._why_incomplete(variant))
         gpu_paths = axes.point_at(self._job.scenario, settings).server.gpu_paths
-        return coverage.model_copy(update={"looked": self._state.looked.get(variant), "gpu_paths": gpu_paths})
+        first = [edge for edge in space.first_edges if edge in self._known(variant).opened]
+        return coverage.model_copy(
+            update={"first": first, "looked": self._state.looked.get(variant), "gpu_paths": gpu_paths}
+        )
 
     def _why_incomplete(self, variant: int) -> str | None:
         """Return why a variant's server could not be hunted on properly, or None if it could."""

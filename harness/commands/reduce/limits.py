@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from math import log
+from math import ceil, log
 from typing import Any
 
 from harness.commands.reduce.candidate import Candidate, Place, Try, traffic_places
@@ -12,14 +12,16 @@ from harness.models import cuts
 from harness.models.configs import Configs
 from harness.models.matches import all_sums, match
 from harness.models.rules import Sum
-from harness.models.scale import LENGTHS, NEAR, Scale
 from harness.scenario import axes
 from harness.scenario.schema import Point, Server
 from harness.scenario.speculative import K
 from harness.scenario.workload import leaves
 
 _SMALL_LIMITS = (512, 4096)  # the second is for a model whose KV blocks are longer than the first
+_NEAR = 256  # a length within this of the limit keeps its distance from it
+_SHORT = 128  # no length is scaled below this
 _TEMPLATE_TOKENS = 200
+_LENGTHS = {"prompt_tokens", "max_tokens", "shared_prefix"}
 _BUDGET = "max-num-batched-tokens"
 
 
@@ -105,16 +107,16 @@ class LimitSteps:
         if not (position and limits and candidate.longest_prompt):
             return
         anchor = min(limits.values(), key=lambda limit: abs(log(limit / position)))  # nearest by ratio
-        is_near = abs(anchor - position) <= NEAR
+        is_near = abs(anchor - position) <= _NEAR
         if is_near != near or anchor > 2 * position:
             return
         for small in (each for each in _SMALL_LIMITS if each < anchor):
-            scale = Scale(anchor, small)
+            scale = _Scale(anchor, small)
             settings = self._limit_settings(candidate.point.server, limits, scale)
             scaled = _scaled_case(candidate, settings, scale, near=near) if settings else None
             yield f"a limit of {small} for {anchor}", scaled
 
-    def _limit_settings(self, server: Server, limits: dict[str, int], scale: Scale) -> dict[Place, Any] | None:
+    def _limit_settings(self, server: Server, limits: dict[str, int], scale: "_Scale") -> dict[Place, Any] | None:
         """Return the changes to a server that scale down each of its `limits` that is at least `scale.anchor`.
 
         A model's limit is changed in its config, and the others by flags. Return None if a config cannot be cut so.
@@ -135,7 +137,28 @@ class LimitSteps:
         return overriding(server, config_changes["target"], config_changes["draft"]) | flags
 
 
-def _scaled_case(candidate: Candidate, settings: dict[Place, Any], scale: Scale, *, near: bool) -> Candidate | None:
+@dataclass(frozen=True)
+class _Scale:
+    """Maps lengths so that `anchor` becomes `small`. It keeps their order, and their distance if they are near it."""
+
+    anchor: int
+    small: int
+
+    def __call__(self, length: int) -> int:
+        """Return the length that takes the place of this one, once the limit `anchor` has been lowered to `small`.
+
+        A length near the anchor keeps its exact distance from it. One further off is scaled in proportion, but a short
+        one is not made shorter than `_SHORT`.
+        """
+        beyond = length - self.anchor
+        if beyond > _NEAR:
+            return self.small + _NEAR + ceil((beyond - _NEAR) * self.small / self.anchor)
+        if beyond >= -_NEAR:
+            return self.small + beyond
+        return max(length * (self.small - _NEAR) // (self.anchor - _NEAR), min(length, _SHORT))
+
+
+def _scaled_case(candidate: Candidate, settings: dict[Place, Any], scale: _Scale, *, near: bool) -> Candidate | None:
     """Return a case with these `settings` of the server, and each length of its traffic put through `scale`.
 
     If the axis is a length, its passing and failing values are scaled too. `near` says that the request ends close to
@@ -143,12 +166,12 @@ def _scaled_case(candidate: Candidate, settings: dict[Place, Any], scale: Scale,
     """
     lengths: dict[Place, Any] = {}
     for place, value in traffic_places(candidate.data()):
-        if place[-1] in LENGTHS and value:
+        if place[-1] in _LENGTHS and value:
             lengths[place] = (
                 {end: scale(length) for end, length in value.items()} if isinstance(value, dict) else scale(value)
             )
     axis = candidate.axis or ""
-    if axis.rpartition(".")[2] not in LENGTHS:
+    if axis.rpartition(".")[2] not in _LENGTHS:
         return candidate.changed(settings | lengths)
     # `changed` refuses to move the failing value, so the axis is taken off here and put back below.
     if not (scaled := Candidate(candidate.point).changed(settings | lengths)):

@@ -15,7 +15,7 @@ from harness.base.terms import Conclusion, Variation
 from harness.builds.catalog import BuildRange
 from harness.commands.run.known_failure import known_failure
 from harness.models.matches import crossings
-from harness.models.shapes import ONE_STEP
+from harness.models.shapes import ONE_STEP, shape_of
 from harness.records.events import Planned
 from harness.records.problem import Hint, Problem
 from harness.records.result import Finding
@@ -25,6 +25,7 @@ from harness.scenario import axes, lengths
 from harness.scenario.lengths import Lengths
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
+from harness.scenario.workload import leaves
 from harness.search.axes.builds import spare_boots_for
 from harness.search.goal import goal_of
 
@@ -55,7 +56,15 @@ def plan(
     else:
         problem = replace(_problem(job, base, range(len(values))), tolerance=1)
         planned = Planned(variant=variant, problem=problem, listed=values)
+    if axis != "prompt_tokens" and axis not in axes.VERSION_AXES and planned.problem.suspect is None:
+        lowest = planned.problem.rungs[0]
+        planned = _with_suspect(planned, lowest if _has_shape(point_at(scenario, planned, lowest)) else None)
     return _with_last_run(planned, job, last_finding)
+
+
+def _has_shape(point: Point) -> bool:
+    """Return True if a point sends a prompt that an earlier variant's requests could disarm."""
+    return any(shape_of(request.length, point.server.k) for request, _ in leaves(point.request, point.workload))
 
 
 def _plan_builds(job: Job, variant: int, base: Point, builds: BuildRange) -> Planned:

@@ -1,24 +1,22 @@
-"""Makes the twin of a scenario: its server, its traffic at the twin's scale, and the list of what it lacks."""
+"""Makes the twin of a scenario, with the list of what it lacks."""
 
 import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 from harness.base.errors import UntestableError, UsageError
 from harness.commands.twin.models import tiny_configs
+from harness.commands.twin.scale import Scale, scale_for
 from harness.commands.twin.server import Data, can_vary, releases_for, server_for
-from harness.models.configs import Configs, ServerLimits
-from harness.models.scale import LENGTHS, Scale
+from harness.commands.twin.traffic import batch_for, traffic_for
+from harness.models.configs import Configs
 from harness.runner.runner import redactor_for
 from harness.scenario import axes
 from harness.scenario.load import as_data, data_as_yaml, escaped
 from harness.scenario.schema import Scenario, Server
 from harness.scenario.workload import leaves
 
-_SMALL_LIMIT = 512
-_MOST_GENERATED = 8  # tokens. An interpreted step takes a good part of a second
-_SMALL_BATCH, _LARGEST_BATCH = 2, 16  # each size has a graph to capture
 _ALWAYS_LOST = "the GPU, the weights, the tokenizer, and most of the models' layers, width and vocabulary"
+_OF_THE_MODELS = {"model", "speculative", "target_config", "draft_config"}  # keys of `server`
 
 
 @dataclass(frozen=True)
@@ -32,32 +30,34 @@ def twin_of(scenario: Scenario) -> Twin:
 
     Raises UntestableError if a model's config cannot be read, and UsageError for a scenario that can have no twin.
     """
-    server, configs, lost = axes.servers(scenario)[-1], Configs(), [_ALWAYS_LOST]
-    (target, draft), limits = configs.of(server), configs.limits(server)
+    server, configs = _server_to_copy(scenario), Configs()
+    target, _ = configs.of(server)
     for model, why in configs.unread.items():
         raise UntestableError(f"cannot read the config of {model}: {why}")
     _require_possible(scenario, server, target or {})
-    scale = _scale_for(limits)
-    if scale.anchor > scale.small:
-        lost.append(f"the lengths, which are scaled so that {scale.anchor} becomes {scale.small}")
-    releases = releases_for(limits.build, lost)
-    small_configs = tiny_configs(target or {}, draft, limits, scale, lost)
-    block = server_for(server, small_configs, scale, _batch_for(scenario), lost)
-    block = {"vllm": releases[-1], "max_model_len": limits.served and scale(limits.served), **block}
-    traffic = _traffic(scenario, scale, lost)
-    if len(releases) > 1:
-        traffic["matrix"] = {"vllm": releases, **traffic.get("matrix", {})}
-    twin = Scenario.model_validate(
-        {
-            "name": f"{scenario.name}-twin",
-            "description": f"A tiny twin of {scenario.name} for the CPU. If it passes, the original may still fail",
-            "issue": scenario.issue,
-            "tags": ["cpu", "twin"],
-            "server": block,
-            **traffic,
-        }
-    )
-    return Twin(_as_yaml(twin, block, scenario, lost), lost)
+    lengths: set[int] = set()
+
+    def noted(length: int) -> int:
+        lengths.add(length)
+        return length
+
+    _twin_data(scenario, server, configs, noted, lost=[])  # only to learn every length that it has
+    scale, lost = scale_for(lengths), [_ALWAYS_LOST]
+    if (longest := max(lengths, default=0)) > scale(longest):
+        lost.append(f"the wide gaps between lengths and limits: {longest} becomes {scale(longest)}")
+    data = _twin_data(scenario, server, configs, scale, lost)
+    return Twin(_as_yaml(Scenario.model_validate(data), data["server"], scenario, lost), list(dict.fromkeys(lost)))
+
+
+def _server_to_copy(scenario: Scenario) -> Server:
+    """Return the scenario's server, with the ladder's last value and the matrix's first that is set.
+
+    A named variant applies only if it is the only one, or the others would get its settings.
+    """
+    settings = {name: next(filter(None, values), values[0]) for name, values in scenario.matrix.items()}
+    if len(scenario.matrix.get(axes.VARIANT, ())) > 1:
+        del settings[axes.VARIANT]
+    return axes.point_at(scenario, settings | axes.fixed_rungs(scenario)[-1]).server
 
 
 def _require_possible(scenario: Scenario, server: Server, target: Data) -> None:
@@ -66,65 +66,33 @@ def _require_possible(scenario: Scenario, server: Server, target: Data) -> None:
         raise UsageError("a twin cannot scale the requests of a replay or a script", cure="reduce the run first")
     if target.get("speculators_config"):
         raise UsageError("this model is a draft that names its target", cure="name the two apart, with `speculative`")
+    if not target.get("model_type"):
+        raise UsageError(f"the config of {server.model} has no model_type, so it describes no model")
     if server.draft and not server.draft.get("method"):
         raise UsageError("a twin's draft has no name to tell its method by", cure="set speculative.method")
+    named = scenario.matrix.get(axes.VARIANT, [])
+    for name in named if len(named) > 1 else ():
+        paths = map(axes.path_of, scenario.variants[name])
+        if any(path[1] in _OF_THE_MODELS and not can_vary(path) for path in paths):
+            raise UsageError(f"the variant {name} has other models or speculation", cure="choose with --set variant=…")
 
 
-def _scale_for(limits: ServerLimits) -> Scale:
-    """Return the scale that makes the lowest of a server's limits on length small."""
-    lengths = [limits.served, *(each.length for each in (limits.target, limits.draft) if each)]
-    return Scale(max(min(filter(None, lengths), default=0), _SMALL_LIMIT), _SMALL_LIMIT)
-
-
-def _batch_for(scenario: Scenario) -> int:
-    """Return how many requests the twin's server may run at once: as many as it is sent, within limits."""
-    points = (axes.point_at(scenario, each | axes.fixed_rungs(scenario)[-1]) for each in axes.variants(scenario))
-    at_once = (sum(load.concurrency for _, load in leaves(point.request, point.workload)) for point in points)
-    return min(max(_SMALL_BATCH, *at_once), _LARGEST_BATCH)
-
-
-def _traffic(scenario: Scenario, scale: Scale, lost: list[str]) -> Data:
-    """Return the twin's request, workload, ladder and matrix, and how they are tried."""
-    old = as_data(scenario)
-    data: Data = {key: old[key] for key in ("workload", "fresh", "scan", "repeats", "hunt") if key in old}
-    data["request"] = scenario.request.model_dump(mode="json", exclude_unset=True)  # a hunt varies the others
-    if scenario.request.generated and not scenario.hunt:
-        data["request"]["max_tokens"] = scenario.request.max_tokens
-    data = {key: _scaled(key, value, scale) for key, value in data.items()}
-    data["ladder"], data["matrix"] = (_varied(block, scale, lost) for block in (scenario.ladder, scenario.matrix))
-    data["variants"] = {name: _varied(settings, scale, lost) for name, settings in scenario.variants.items()}
-    data["scan"] = scenario.scan and bool(data["ladder"])
-    if scenario.axis == "max_tokens":  # that is what it is about, so its replies stay long
-        data["ladder"] = {"max_tokens": _scaled("prompt_tokens", scenario.ladder["max_tokens"], scale)}
-    elif scenario.request.generated > _MOST_GENERATED and not scenario.hunt:
-        lost.append(f"long replies: each has at most {_MOST_GENERATED} tokens")
-    if any(axes.point_at(scenario, each).request.is_literal for each in axes.variants(scenario)):
-        lost.append("the length of a literal prompt, since the twin has a token for each byte")
-    if dropped := [key for key in ("checks", "look_for", "known", "expect") if old.get(key)]:
-        lost.append(f"the scenario's {', '.join(dropped)}, since a fault shows in another way here")
-    return data
-
-
-def _varied(settings: Data, scale: Scale, lost: list[str]) -> Data:
-    """Return those settings of a ladder, a matrix or a variant that the twin can vary, at its scale."""
-    kept = {name: value for name, value in settings.items() if name == axes.VARIANT or can_vary(axes.path_of(name))}
-    lost += (f"the other values of {name}" for name in settings if name not in kept)
-    return {name: _scaled(name.rpartition(".")[2], value, scale) for name, value in kept.items()}
-
-
-def _scaled(key: str, value: Any, scale: Scale) -> Any:
-    """Return the value of a setting, or of a block of them, with each length at the twin's scale."""
-    if key in {"messages", "extra_body"}:
-        return value
-    if key == "prompt" and isinstance(value, list):  # token ids become bytes
-        return [token % 256 if type(token) is int else token for token in value]
-    if isinstance(value, list):
-        return [_scaled(key, each, scale) for each in value]
-    if isinstance(value, dict):  # under a length, it is a range
-        return {name: _scaled(key if key in LENGTHS else name, each, scale) for name, each in value.items()}
-    if key not in LENGTHS or type(value) is not int:
-        return value
-    return min(value, _MOST_GENERATED) if key == "max_tokens" else scale(value)
+def _twin_data(scenario: Scenario, server: Server, configs: Configs, scale: Scale, lost: list[str]) -> Data:
+    """Return the twin as a scenario's data, with each length put through `scale`."""
+    (target, draft), limits = configs.of(server), configs.limits(server)
+    releases = releases_for(limits.build, lost)
+    block = server_for(server, tiny_configs(target or {}, draft, limits, scale, lost), scale, batch_for(scenario), lost)
+    traffic = traffic_for(scenario, scale, lost)
+    if len(releases) > 1:
+        traffic["matrix"] = {"vllm": releases, **traffic["matrix"]}
+    return {
+        "name": f"{scenario.name}-twin",
+        "description": f"A tiny twin of {scenario.name} for the CPU. If it passes, the original may still fail",
+        "issue": scenario.issue,
+        "tags": ["cpu", "twin"],
+        "server": {"vllm": releases[-1], "max_model_len": limits.served and scale(limits.served), **block},
+        **traffic,
+    }
 
 
 def _as_yaml(twin: Scenario, server: Data, original: Scenario, lost: list[str]) -> str:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from harness.commands.twin.scale import Scale
 from harness.models import cuts, layers, widths
 from harness.models.configs import ServerLimits
 from harness.models.limits import overridden
-from harness.models.scale import Scale
 from harness.models.sections import nested, size, text_section
 
 Config = dict[str, Any]

@@ -4,8 +4,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from harness.commands.twin.scale import Scale
 from harness.models import tiny
-from harness.models.scale import Scale
 from harness.releases.builds import KnownBuild
 from harness.scenario.schema import Server
 from harness.scenario.speculative import K
@@ -18,7 +18,7 @@ _FLAGS = {
     *("block-size", "mamba-block-size", "mamba-cache-mode", "mamba-cache-dtype", "mamba-ssm-cache-dtype"),
     *("num-gpu-blocks-override", "disable-hybrid-kv-cache-manager", "disable-sliding-window"),
     *("enable-chunked-prefill", "async-scheduling", "scheduling-policy", "enforce-eager", "O"),
-    *("dtype", "seed", "runner", "convert"),
+    *("enable-prefix-caching", "compilation-config.cudagraph_mode", "dtype", "seed", "runner", "convert"),
 }
 _VARIABLES = {"VLLM_USE_V2_MODEL_RUNNER", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"}
 _DRAFT_KEYS_LOST = {"revision", "quantization", "draft_tensor_parallel_size", "attention_backend", "moe_backend"}
@@ -95,9 +95,11 @@ def _flags(old: Data, scale: Scale, batch: int, lost: list[str]) -> Data:
         flags["reasoning-parser"] = old["reasoning-parser"]
     if isinstance(graphs := old.get(_GRAPHS), dict) and "cudagraph_mode" in graphs:
         flags[_GRAPHS] = {"cudagraph_mode": graphs["cudagraph_mode"]}
-    if type(budget := old.get(_BUDGET)) is int:  # a hybrid's block must fit in it
-        flags[_BUDGET] = max(scale(budget), min(budget, scale.small))
+    if type(budget := old.get(_BUDGET)) is int:
+        flags[_BUDGET] = scale(budget)
     flags[_BATCH] = min(old[_BATCH], batch) if type(old.get(_BATCH)) is int else batch
+    if flags[_BATCH] != old.get(_BATCH):
+        lost.append(f"large batches: at most {flags[_BATCH]} requests run at once")
     is_kept = flags.keys() - {_GRAPHS} | {flag for flag in flags if flags[flag] == old.get(flag)}
     if dropped := sorted(flag for flag in old.keys() - is_kept if flag.partition(".")[0] not in _NO_LOSS):
         lost.append(f"the flags {', '.join(dropped)}")

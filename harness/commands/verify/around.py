@@ -6,12 +6,16 @@ past the edge and the longest that fits, and its drafting and its replies are lo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from harness.commands.verify.probes import FixProbe, ProbeMaker
 from harness.commands.verify.tester import FixTester
+from harness.models.shapes import is_shape
 from harness.records.followups import Effect, Retest, Role
 from harness.records.measures import Counts
+from harness.records.result import Finding, SavedProbe
 from harness.rulings import drafting, replies
+from harness.scenario import axes
 from harness.scenario.speculative import always_drafts
 
 _MOST_PROMPTS = 59  # passes that miss a failure of 1 request in 20 at most 1 time in 20
@@ -28,7 +32,7 @@ class OldEdge:
     span: tuple[int, int] | None = None  # the lowest and the highest rung, on a request axis of numbers
     direction: int = 1  # -1 if the smaller values are the ones that fail
     k: int = 0  # of the server that failed
-    also_first: Sequence[FixProbe] = ()  # the others that failed, if only first requests count
+    also_first: Sequence[FixProbe] = ()  # the others that must each be served as a server's first request
 
     def is_inside(self, probe: FixProbe) -> bool:
         """Return True if a request lies between the rungs, where any failure counts against a fix."""
@@ -37,6 +41,24 @@ class OldEdge:
     def is_on_failing_side(self, probe: FixProbe) -> bool:
         """Return True unless a request lies on the side of the edge that passed."""
         return self.passing is None or (probe.saved.position - self.passing.saved.position) * self.direction > 0
+
+
+def also_first(finding: Finding) -> list[FixProbe]:
+    """Return what a fix must serve as a first request, beside the request of a finding's `fails_at`.
+
+    That is the prompt with which a passing k failed too. Where only first requests count, it is also both ends of each
+    stretch of failing values, and the value beyond each end, to which the failure may have moved.
+    """
+    if (moved := finding.moved) and moved.effect == Effect.SAME_FAILURE and is_shape(finding.matches or ""):
+        saved = SavedProbe(position=moved.k, value=moved.k, seed=0)
+        return [FixProbe(saved, axes.generated_prompt(moved.prompt_tokens))]
+    if not finding.only_first or axes.needs_boot(finding.axis) or type(finding.fails_at) is not int:
+        return []
+    stretches = [list(rows) for fails, rows in groupby(finding.tested, lambda row: row.failures > 0) if fails]
+    ends = [(rows[0].value, rows[-1].value) for rows in stretches]
+    values = {value for low, high in ends for value in (low - 1, low, high, high + 1)} - {0, finding.fails_at}
+    inside = (value for value in sorted(values) if finding.tested[0].value <= value <= finding.tested[-1].value)
+    return [FixProbe(SavedProbe(position=value, value=value, seed=value)) for value in inside]
 
 
 def try_around(tester: FixTester, edge: OldEdge) -> None:

@@ -174,10 +174,10 @@ class Verifier:
         If each value of the axis needs its own boot, there are none, and it has only the failing request.
         """
         k = self.retester.point(failing.saved, {}).server.k
+        also_first = [] if self.finding.axis in self.changes else around.also_first(self.finding)
         if self._axis_needs_boot:
-            return around.OldEdge(failing, k=k)
+            return around.OldEdge(failing, k=k, also_first=also_first)
         plan, passing = self.run.plans[self.retester.case.variant], self.retester.case.passing
-        failed = [row.value for row in self.finding.tested if row.failures]
         span = None if plan.listed else (plan.problem.rungs[0], plan.problem.rungs[-1])
         return around.OldEdge(
             failing,
@@ -186,7 +186,7 @@ class Verifier:
             span=span,
             direction=self._direction,
             k=k,
-            also_first=[each for each in self._rungs() if self.finding.only_first and each.saved.value in failed],
+            also_first=also_first,
         )
 
     def _send_rungs_to_own_servers(self, tester: FixTester) -> None:

@@ -104,7 +104,8 @@ class _Gone:
             return Reason(why=Why.EAGER_MODE)
         if last.is_imitated != self._server().gpu_paths:
             return Reason(why=Why.OTHER_PATHS)
-        edge = replace(self._old_edge(evidence, small_values_fail=last.small_values_fail), k=last.resolved.get(K, 0))
+        edge = self._old_edge(evidence, small_values_fail=last.small_values_fail)
+        edge = replace(edge, k=last.resolved.get(K, 0), also_first=around.also_first(last))
         maker = self._probe_maker(last.failure or last.other_failures[0], edge.failing)
         # The max_model_len then and now.
         evidence.limits = last.resolved.get("max_model_len", 0), maker.limit

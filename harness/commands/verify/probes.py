@@ -12,7 +12,7 @@ from harness.runtime.machine.gpus import Gpu
 from harness.scenario import axes
 from harness.scenario.schema import Point
 from harness.scenario.speculative import K
-from harness.scenario.workload import Request
+from harness.scenario.workload import Request, Workload, leaves
 
 # A false fix often moves the edge by a token, by a draft's length or by some blocks.
 _STEPS = (1, 16, 256)
@@ -79,18 +79,26 @@ class ProbeMaker:
         return FixProbe(probe.saved, {**probe.extra, "prompt_tokens": length})
 
     def moved_with_k(self, probe: FixProbe, old_k: int) -> list[FixProbe]:
-        """Return the request to which another k may have moved a failure, if its prompt had a speculative step's shape.
+        """Return the request to which another k may have moved a failure, if a prompt had a speculative step's shape.
 
-        The length of a literal prompt is not known, so it is taken to have had the likeliest shape.
+        A prompt whose length is not known, such as a literal one, is taken to have had the likeliest shape.
         """
         point = self.point(probe)
-        k, is_literal = point.server.k, point.request.is_literal and point.workload.is_one_request
-        shape = ONE_STEP if is_literal else shape_of(self.length(probe), old_k)
-        if not (shape and k and old_k) or k == old_k:
+        if not (old_k and point.server.k) or point.server.k == old_k:
             return []
-        if is_literal:
-            return [FixProbe(probe.saved, {**probe.extra, **axes.generated_prompt(shape.length(k))})]
-        return [self.with_prompt(probe, shape.length(k))]
+        for request, workload in leaves(point.request, point.workload):
+            is_foreign = workload.replay or workload.script
+            shape = shape_of(request.length, old_k) if request.length and not is_foreign else ONE_STEP
+            if not (shape and request.generated):
+                continue
+            length = shape.length(point.server.k)
+            if self.length(probe) and not is_foreign and request.goes_to.takes != "messages":
+                return [self.with_prompt(probe, length)]
+            alone = {f"workload.{key}": value for key, value in Workload().model_dump(mode="json").items()}
+            alone |= {f"request.{key}": value for key, value in request.model_dump(mode="json").items()}
+            alone |= {f"request.{key}": value for key, value in axes.generated_prompt(length).items()}
+            return [FixProbe(probe.saved, alone | ({"request.temperature": None} if is_foreign else {}))]
+        return []
 
     def longest(self, probe: FixProbe) -> FixProbe | None:
         """Return a probe with the longest prompt that fits, or None if its prompt cannot be made so."""

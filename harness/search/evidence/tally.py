@@ -26,8 +26,8 @@ def read_evidence(problem: Problem, probes: Sequence[ScoredProbe], live: bool) -
     if evidence.values.mixed and (late := late_reading(timeline, evidence.failures)):
         return Evidence(goal, late, live)
     if evidence.values.mixed and _must_come_first(evidence):
-        # The passes on used servers then say nothing, and each value costs a boot, so no rung is owed one.
-        first_only = replace(problem, fresh=True, scan=False, every_rung=False)
+        # The passes on used servers then say nothing, and each value costs a boot, so none is owed a try or a repeat.
+        first_only = replace(problem, fresh=True, scan=False, every_rung=False, repeats=1)
         return Evidence(goal_of(first_only), Timeline(axis_of(first_only), probes), live, has_climbed=True)
     return evidence
 

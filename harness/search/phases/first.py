@@ -51,6 +51,8 @@ def try_neighbours(evidence: Evidence) -> NextProbe | None:
     suspect = evidence.goal.suspect
     if evidence.axis.shares_server or evidence.values.failing != {suspect} or evidence.values.mixed:
         return None
+    if suspect == evidence.axis.lowest:  # then every value may fail, which the next rung shows sooner
+        return None
     return next(_untried_neighbours(evidence, min(evidence.values.failing)), None) if evidence.wanted else None
 
 
