@@ -65,7 +65,8 @@ def first_requests(finding: Finding, quote: Quote) -> Iterator[str]:
     """
     first = finding.sent_first
     has_own_servers = axes.needs_boot(finding.axis) or axes.accumulates(finding.axis)
-    if (has_own_servers or not finding.axis) and finding.fails_at in (first or ()) and is_shape(finding.matches or ""):
+    was_always_first = has_own_servers or finding.conclusion == Conclusion.ALWAYS_FAILS
+    if was_always_first and finding.fails_at in (first or ()) and is_shape(finding.matches or ""):
         yield "It failed as a server's first request. An earlier one may hide it, so send nothing before it."
     if first is None or has_own_servers or not (finding.only_first or finding.conclusion == Conclusion.NO_FAILURE):
         return
