@@ -25,7 +25,8 @@ def test_only_the_models_that_a_machine_lacks_are_written(tmp_path):
     for name in ("target", "draft-512", "dflash-512"):
         writers[name](tmp_path / name)
     later = tiny.missing(tmp_path)
-    assert list(later) == ["medusa", "prefix-lm"]
+    hybrids = ["qwen3.5", "qwen3.5-dflash", "qwen3-next", "qwen3-next-dflash"]
+    assert list(later) == ["medusa", "prefix-lm", *hybrids, tiny.BLANK]
     for name, write in later.items():
         write(tmp_path / name)
     assert tiny.missing(tmp_path) == {}

@@ -27,8 +27,22 @@ def test_each_fault_gets_its_answer_and_is_not_then_called_gone(name):
     assert "right" in grades
     assert median(search.boots for _, search in met) <= MOST_BOOTS.get(name, 16)
     for planted, search in met:
-        assert not search.verdict.confirmed or search.verdict.confidence >= CONFIDENCE
         assert not is_cleared(planted, search.verdict)
+        if name.startswith("Only a first request"):
+            assert_lone_value_is_shown(search)
+        else:
+            assert not search.verdict.confirmed or search.verdict.confidence >= CONFIDENCE
+
+
+def assert_lone_value_is_shown(search):
+    """A lone value has no edge to state a confidence in, so it is confirmed by counting boots."""
+    verdict = search.verdict
+    tries = [(probe.value - verdict.fails_at, probe) for probe in search.probes]
+    below = {probe.boot for gap, probe in tries if gap < 0 and probe.fresh}
+    above = {probe.boot for gap, probe in tries if gap > 0 and probe.fresh}
+    used = {probe.boot for gap, probe in tries if gap == 0 and not probe.fresh}
+    assert (verdict.confirmed, verdict.confidence) == (True, None)
+    assert min(verdict.failures, len(below), len(above), len(used)) >= 3
 
 
 def sides(search):
