@@ -19,7 +19,7 @@ from harness.commands.hunt import options
 from harness.commands.hunt.hunter import Hunter
 from harness.logs.describe import one_line
 from harness.records.looked import in_all
-from harness.report.sanitizer import about_checks
+from harness.report.inside import about_checks
 from harness.scenario import examples
 
 SILENT = {"args.compilation-config": None}  # the stock rotary operator

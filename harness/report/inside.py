@@ -21,12 +21,12 @@ _IMITATED = (
 def about(looked: Looked | None, *, gpu_paths: bool) -> Iterator[str]:
     """Say what the sanitizer `looked` at, and what of a GPU was imitated, if a server had either."""
     if looked:
-        yield _about_checks(looked) + ("" if gpu_paths else f" {_EAGER}")
+        yield about_checks(looked) + ("" if gpu_paths else f" {_EAGER}")
     if gpu_paths:
         yield _IMITATED
 
 
-def _about_checks(looked: Looked) -> str:
+def about_checks(looked: Looked) -> str:
     """Say how much each check looked at, and which ones saw nothing."""
     counts = {name: count for name, count in looked.counts.items() if name != UNTRACED}
     amounts = {name: f"{count:,} {name}" for name, count in counts.items() if count}
