@@ -41,16 +41,17 @@ def made_for(server: Server, runtime: Runtime, say: Say) -> tuple[Path, str]:
     is_interpreted = server.gpu_paths or interpret.lower() in {"1", "true", "on", "yes", "y"}
     needs_triton = is_interpreted and versions["triton"] != TRITON
     platform = ["--python-version", python, "--python-platform", f"{machine}-manylinux_2_28"]
+    texts = files(server.inside)
 
     def build(folder: Path) -> None:
-        for name, text in files(server.inside).items():
+        for name, text in texts.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text)
         if needs_triton:
             say(f"installing Triton {TRITON} for its interpreter (about 700 MB)")
             _install_triton(folder, platform)
 
-    folder = made_once(KIND, [files(server.inside), needs_triton and platform], build)
+    folder = made_once(KIND, [texts, needs_triton and platform], build)
     return folder, os.pathsep.join(filter(None, [str(folder), search_path]))
 
 

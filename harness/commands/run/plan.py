@@ -228,8 +228,10 @@ def _with_limits(planned: Planned, job: Job, resolved: Mapping[str, Any] | None)
     `arithmetic` keeps the sum behind each hint as text, for the report. Nothing has to fail at a size of the server,
     so only a limit of the models takes the first request.
     """
-    exceeded_at = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs, resolved)
-    if crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs, None):
+    crossed = partial(crossings, job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs)
+    of_the_models = crossed(None)
+    exceeded_at = of_the_models if resolved is None else crossed(resolved)
+    if of_the_models:
         planned = _with_prediction_first(planned)
     problem = replace(planned.problem, limits=tuple(exceeded_at))
     arithmetic = {value: str(exceeded) for value, exceeded in exceeded_at.items()}

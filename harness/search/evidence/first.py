@@ -1,6 +1,6 @@
 """Tells whether a failure needs a fresh server: whether an earlier request disarms it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from harness.search.evidence.blame import Failed
 from harness.search.probes import ScoredProbe
@@ -10,13 +10,14 @@ USED_PASSES = 8
 USED_BOOTS = 3  # one boot may have been immune
 
 
-def used_passes(failures: Sequence[Failed], passes: Mapping[int, Sequence[ScoredProbe]]) -> list[ScoredProbe] | None:
+def used_passes(failures: Sequence[Failed], passes: Iterable[ScoredProbe]) -> list[ScoredProbe] | None:
     """Return the passes of failing values on used servers, which had been sent another value first.
 
     Return None if there is no failure, or if some failure was not its server's first request.
     """
     if not failures or not all(failure.fresh for failure in failures):
         return None
-    at_failing_values = [probe for value in {failure.value for failure in failures} for probe in passes.get(value, ())]
+    failing_values = {failure.value for failure in failures}
+    at_failing_values = [probe for probe in passes if probe.value in failing_values]
     spared_boots = {probe.boot for probe in at_failing_values if probe.fresh}
     return [probe for probe in at_failing_values if probe.boot not in spared_boots]

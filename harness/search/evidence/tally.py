@@ -60,19 +60,15 @@ class Evidence:
         self.all_passed = self._passes_that_stand()  # their indexes
         only_first = self.axis.counts_only_first
         self.passed = [index for index in self.all_passed if self.probes[index].fresh or not only_first]
-        self.passes_by_value = self._by_value(self.passed)
+        self.passes_by_value: dict[int, list[ScoredProbe]] = {}
+        for index in self.passed:
+            self.passes_by_value.setdefault(self.probes[index].value, []).append(self.probes[index])
 
         # From here on, a failure is one of the kind that the search is about.
         self.signature = choose_subject(timeline, self.all_failures, self.passes_by_value, goal.repeats)
         self.failures = [failure for failure in self.all_failures if failure.signature == self.signature]
         self.fails = Counter(failure.value for failure in self.failures)
         self.example = self.probes[self.failures[0].index] if self.failures else None
-
-    def _by_value(self, indexes: Iterable[int]) -> dict[int, list[ScoredProbe]]:
-        by_value: dict[int, list[ScoredProbe]] = {}
-        for index in indexes:
-            by_value.setdefault(self.probes[index].value, []).append(self.probes[index])
-        return by_value
 
     def _passes_that_stand(self) -> list[int]:
         """Return the indexes of the passes that left their server working, or whose server is still up.
@@ -118,7 +114,8 @@ class Evidence:
     @cached_property
     def used_passes(self) -> list[ScoredProbe] | None:
         """The passes of failing values on used servers. None unless each failure was its server's first request."""
-        return used_passes(self.failures, self._by_value(self.all_passed)) if self.axis.shares_launch else None
+        passes = (self.probes[index] for index in self.all_passed)
+        return used_passes(self.failures, passes) if self.axis.shares_launch else None
 
     @property
     def is_disarmed(self) -> bool:
