@@ -4,13 +4,11 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from harness.models import tiny
+from harness.models.configs import Config
 from harness.models.limits import overridden
 from harness.models.sections import nested, resized, size, text_section
-
-Config = dict[str, Any]
 
 VOCABULARY = 512  # a whole number of the 64 rows to which vLLM pads it, as most real ones are
 _FIRST_FREE_TOKEN = 300  # above the tiny tokenizer's own

@@ -10,8 +10,8 @@ LOGITS = "packages/vllm/model_executor/layers/logits_processor.py"
 TROUBLES = "from crashladder_inside.sanitizer.seen import SEEN; print(*SEEN.take()['troubles'])"
 
 
-def printed(program, files, parts=("sanitizer",)):
-    own = {f"sanitizer/{name}": text for name, text in inside.files(parts).items()}
+def printed(program, files):
+    own = {f"sanitizer/{name}": text for name, text in inside.files(["sanitizer"]).items()}
     for name, text in (own | files).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)

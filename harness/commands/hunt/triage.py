@@ -293,7 +293,7 @@ class Triage:
         if numbers and not self._lower_values_tried:
             name = next(iter(numbers))
             return {name: [1, numbers[name]]}
-        k = (point.server.draft or {}).get(K)
+        k = point.server.k
         return {K: [0, k]} if k and not self._job.options.attached else {}
 
     def _reduction(self, *, complete: bool) -> Reduction:

@@ -14,7 +14,6 @@ from harness.models.matches import all_sums, match
 from harness.models.rules import Sum
 from harness.scenario import axes
 from harness.scenario.schema import Point, Server
-from harness.scenario.speculative import K
 from harness.scenario.workload import leaves
 
 _SMALL_LIMITS = (512, 4096)  # the second is for a model whose KV blocks are longer than the first
@@ -196,4 +195,4 @@ def _last_position(point: Point) -> int:
         literal_bound = len(json.dumps([request.prompt, request.messages, request.extra_body])) + _TEMPLATE_TOKENS
         later_turns = (request.turns - 1) * (request.turn_tokens + request.generated + _TEMPLATE_TOKENS)
         furthest = max(furthest, (request.longest or literal_bound) + later_turns + request.generated)
-    return furthest + ((point.server.draft or {}).get(K) or 0)
+    return furthest + point.server.k

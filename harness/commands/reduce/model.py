@@ -107,7 +107,7 @@ def _fewer_ranks(key: str, candidate: Candidate) -> Iterator[Try]:
 
 def lower_k(candidate: Candidate) -> Iterator[Try]:
     """Yield the case with k, the number of speculative tokens, lowered to 1 and then to half."""
-    k = (candidate.point.server.draft or {}).get(K) or 0
+    k = candidate.point.server.k
     for lower in dict.fromkeys((1, k // 2)):
         if 0 < lower < k:
             yield f"k {lower}", candidate.changed({("server", "speculative", K): lower})

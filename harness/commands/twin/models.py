@@ -1,14 +1,10 @@
 """The twin's models: the original configs, cut as far as `reduce` would cut them, and then made narrow."""
 
-from typing import Any
-
 from harness.commands.twin.scale import Scale
 from harness.models import cuts, layers, widths
-from harness.models.configs import ServerLimits
+from harness.models.configs import Config, ServerLimits
 from harness.models.limits import overridden
 from harness.models.sections import nested, size, text_section
-
-Config = dict[str, Any]
 
 _WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 _LOST_KEYS = {"quantization_config": "quantization", "compression_config": "quantization", "auto_map": "own code"}

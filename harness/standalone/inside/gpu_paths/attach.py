@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..imports import INTERPRETER, Patch
+from ..wrapping import around
 from . import CANNOT, RELEASES, build, device, graphs, vision
 
 _VARIABLES = {
@@ -62,17 +63,15 @@ def _attach_to_interpreter(interpreter: Any) -> None:
 def _start_as_on_a_gpu(workers: Any) -> None:
     """Make a worker end its start as a GPU's does: it captures its graphs, and the V2 runner then warms up."""
     device.add_streams(sys.modules["torch"])
-    warm_up = workers.CPUWorker.compile_or_warm_up_model
 
-    def capture_and_warm_up(worker: Any) -> Any:
+    @around(workers.CPUWorker, "compile_or_warm_up_model")
+    def _(warm_up: Any, worker: Any) -> Any:
         if worker.use_v2_model_runner:
             _start_v2(worker)
         else:
             graphs.capture_for_v1(worker.model_runner)
         device.fill_new_memory_with_nan(sys.modules["torch"])
         return warm_up(worker)
-
-    workers.CPUWorker.compile_or_warm_up_model = capture_and_warm_up
 
 
 def _start_v2(worker: Any) -> None:

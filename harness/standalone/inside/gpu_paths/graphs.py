@@ -56,10 +56,11 @@ def refresh_captured_attention(module: Any) -> None:
 
 def capture_for_v1(runner: Any) -> None:
     """Capture the graphs of the V1 runner, which has them for the target alone."""
-    contexts, forward = sys.modules["vllm.forward_context"], runner.model.forward
+    contexts = sys.modules["vllm.forward_context"]
     graphs: dict[Any, Any] = {}
 
-    def capture_or_replay(*arguments: Any, **keywords: Any) -> Any:
+    @around(runner.model, "forward")
+    def _(forward: Any, *arguments: Any, **keywords: Any) -> Any:
         context = contexts.get_forward_context()
         if context.cudagraph_runtime_mode.name == "FULL":
             this_call = context.attn_metadata, context.slot_mapping, arguments, keywords
@@ -67,7 +68,6 @@ def capture_for_v1(runner: Any) -> None:
             context.attn_metadata, context.slot_mapping, arguments, keywords = captured
         return forward(*arguments, **keywords)
 
-    runner.model.forward = capture_or_replay
     for mode, batches in runner.cudagraph_dispatcher.get_capture_descs():
         runner._capture_cudagraphs(batches, mode)
 
