@@ -48,6 +48,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.simulated_speed
 	$(BIN)/python -m benchmarks.spares
 	$(BIN)/python -m benchmarks.verdicts
+	$(BIN)/python -m benchmarks.exploring
 	$(BIN)/python -m benchmarks.big_log
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth

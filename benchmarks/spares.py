@@ -10,8 +10,7 @@ from math import inf
 from statistics import fmean
 
 from benchmarks.figures import Table, line
-from harness.records.problem import Problem
-from harness.search.ahead.spares import Neighbours
+from harness.records.problem import Hint, Problem
 from tests.simulation import H200, PROBLEM, Fleet, simulate, threshold
 
 BLIND, PREDICTED = "Only pass or fail is known", "The configs predict it"
@@ -39,9 +38,9 @@ def cost(case, servers, faults, *, midpoint=False):
         fleets.append(fleet := Fleet(H200, servers))
         for number, (problem, first) in enumerate(variants):
             then = variants[number + 1][0] if number + 1 < len(variants) else None
-            others = Neighbours(tuple(edge for _, edge in variants[:number]), then)
-            shared = {"fleet": fleet, "variant": number, "others": others}
-            found = simulate(replace(problem, midpoint=midpoint), threshold(first), steady=False, **shared).verdict
+            guess = Hint(variants[0][1] - 1, variants[0][1]) if number else None
+            guessed = replace(problem, midpoint=midpoint, neighbour=guess)
+            found = simulate(guessed, threshold(first), steady=False, fleet=fleet, variant=number, then=then).verdict
             assert (found.fails_at, found.confirmed) == (first, True) or (first == inf and found.failure is None)
     return (
         fmean(each.now for each in fleets) / 60,

@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass, replace
 
 from harness.journal.cases import clearance_of
 from harness.records.failure import Failure
-from harness.records.problem import KnownFailure, Problem
+from harness.records.problem import Hint, KnownFailure, Problem
 from harness.records.result import Finding, Rate
 from harness.search.axes.builds import spare_boots_for
 from harness.search.verdicts import Verdict
@@ -38,6 +38,12 @@ def run(name, seed, fleet=None):
     """Return a model's seeded fault, and its search. Every failure is taken for a device fault."""
     planted = (MODELS | TOO_HARD)[name](random.Random(f"{name} {seed}"))
     return planted, simulate(planted.problem, planted.fault, steady=False, fleet=fleet)
+
+
+def run_as_exception(name, seed, *, recovers):
+    """Return a model's seeded fault, and its search, where each failure is a Python exception in the engine's step."""
+    planted = (MODELS | TOO_HARD)[name](random.Random(f"{name} {seed}"))
+    return planted, simulate(planted.problem, planted.fault, recovers=recovers)
 
 
 def grade(planted, search):
@@ -132,6 +138,13 @@ model("200 commits; 30% of boots are immune")(lambda dice: immune(COMMITS, dice.
 # The search often runs out of boots on these, so they are measured and have no test.
 TOO_HARD = {"200 commits; 50% of boots are immune": lambda dice: immune(COMMITS, dice.randint(1, 199), 0.5, dice)}
 model("Length axis; 10% of boots are immune")(lambda dice: immune(LENGTH, length(dice), 0.1, dice))
+
+
+@model("k axis; 30% of boots are immune, and another variant gives a guess")
+def guessed(dice):
+    first = dice.randint(2, 15)
+    guess = min(max(first + dice.choice([-1, 0, 0, 1]), 2), 15)
+    return immune(replace(K, neighbour=Hint(guess - 1, guess)), first, 0.3, dice)
 
 
 def ramp(problem, first, width, dice):
@@ -306,5 +319,5 @@ def is_cleared(planted, verdict):
         boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
     )
     known = KnownFailure(verdict.always_fails_from or verdict.fails_at, *astuple(clearance_of(finding)))
-    problem = replace(planted.problem, rungs=(known.value,), limits=(), known=known, first_failure=True)
+    problem = replace(planted.problem, rungs=(known.value,), limits=(), neighbour=None, known=known, first_failure=True)
     return simulate(problem, planted.fault, steady=False, first_boot=1000).verdict.conclusion == "no-failure"

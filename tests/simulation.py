@@ -7,10 +7,10 @@ from math import inf
 from types import SimpleNamespace
 
 from harness.records.problem import Problem
-from harness.search import hints, prices
+from harness.search import explore, hints, prices
 from harness.search.ahead import spares
 from harness.search.evidence.tally import read_evidence
-from harness.search.probes import Score, ScoredProbe
+from harness.search.probes import NextProbe, Score, ScoredProbe
 from harness.search.strategy import decide
 from harness.search.verdicts import Verdict
 
@@ -107,6 +107,7 @@ class Fleet:
 class Search:
     verdict: Verdict | None = None
     probes: list[ScoredProbe] = field(default_factory=list)
+    explored: list[ScoredProbe] = field(default_factory=list)  # on a server that recovers
     boots: int = 0
     seconds: float = 0
 
@@ -149,39 +150,34 @@ def simulate(
     first_boot=0,
     fleet=None,
     variant=0,
-    others=spares.Neighbours(),  # noqa: B008
+    then=None,
+    recovers=False,
 ):
     """`shows` turns a crashed probe into the hint that it gives, and the tokens prefilled and generated first.
 
     `steady` says that the failures are Python exceptions, and not device faults. The searches of a matrix share a
-    `fleet`, and `others` are its other variants.
+    `fleet`, and `then` is the next one's problem. With `recovers`, a server can be changed to go on after a failure.
     """
     search, fleet = Search(), fleet or Fleet(hardware)
     server, boot_seconds = None, 0
-    while len(search.probes) < 20_000:
-        priced = replace(problem, wait=fleet.wait(boot_seconds)) if fleet.spares else problem
-        probe = decide(priced, search.probes, live=server is not None)
-        if isinstance(probe, Verdict):
-            search.verdict = probe
-            return search
-        booted = needs_boot(problem, server, probe)
-        if booted:
-            search.boots += 1
-            fleet.take((variant, problem.needs_boot and probe.value))
-            if fleet.size > 1:
-                evidence = read_evidence(problem, search.probes, live=server is not None)
-                wanted = spares.ahead(evidence, probe, fleet.size - 1, others)
-                fleet.keep([(variant + is_next, problem.needs_boot and value) for value, is_next in wanted])
-            fleet.spend(fleet.live.left * fleet.pace)
-            server, boot_seconds = Server(first_boot + fleet.live.number), fleet.live.seconds
 
-        server.seed = len(search.probes) if probe.seed is None else probe.seed
+    def boot(key, wanted=None):
+        search.boots += 1
+        fleet.take(key)
+        if wanted is not None:
+            fleet.keep(wanted)
+        fleet.spend(fleet.live.left * fleet.pace)
+        return Server(first_boot + fleet.live.number)
+
+    def send(probe, server, *, changed=False):
+        server.seed = len(search.probes) + len(search.explored) if probe.seed is None else probe.seed
         fleet.spend(probe.idle)
         answer = server.answer(fault, probe.value + (probe.span if shows else 0), fleet.now)
         outcome = SCORES.get(answer, Score.FAIL)
         pointer, prefilled, generated = work_done(problem, probe, outcome, max_tokens, shows)
         seconds = prefilled / hardware.prefill + generated / hardware.decode
         fleet.spend(seconds)
+        recoverable = recovers and answer == "bug"
         scored = ScoredProbe(
             probe.value,
             probe.purpose,
@@ -195,19 +191,44 @@ def simulate(
             at=fleet.now,
             seconds=seconds,
             steady=steady,
+            recoverable=recoverable,
+            fatal=answer not in (None, REJECT) and not (changed and recoverable),
             token_seconds=(generated > 1) / hardware.decode,
             served=generated > 0,
             pointer=pointer,
-            boot_seconds=boot_seconds * booted,
+            boot_seconds=fleet.live.seconds * (not server),
             at_boot=answer in (REFUSE, DIES_AT_BOOT, ABSENT),
             absent=answer == ABSENT,
             signature=answer if outcome == Score.FAIL else "",
             wanted=look_for in (None, answer),
         )
-        search.probes.append(scored)
         search.seconds = fleet.now
         server.append(probe.value)
-        if answer not in (None, REJECT):
+        server.doom = None if outcome == Score.FAIL else server.doom
+        return scored
+
+    while len(search.probes) < 20_000:
+        priced = replace(problem, wait=fleet.wait(boot_seconds)) if fleet.spares else problem
+        probe = decide(priced, search.probes, live=server is not None)
+        if isinstance(probe, Verdict):
+            search.verdict = probe
+            return search
+        if recovers and server is None and explore.is_worthwhile(read_evidence(problem, search.probes, False), probe):
+            changed = boot("changed", [(variant, False)] * (explore.BOOTS - 1))
+            while isinstance(probe := explore.decide(problem, search.probes, search.explored), NextProbe):
+                search.explored.append(send(probe, changed, changed=True))
+            problem = replace(problem, explored=probe)
+            continue
+        if needs_boot(problem, server, probe):
+            wanted = None
+            if fleet.size > 1:
+                evidence = read_evidence(problem, search.probes, live=server is not None)
+                ahead = spares.ahead(evidence, probe, fleet.size - 1, then)
+                wanted = [(variant + is_next, problem.needs_boot and value) for value, is_next in ahead]
+            server = boot((variant, problem.needs_boot and probe.value), wanted)
+            boot_seconds = fleet.live.seconds
+        search.probes.append(send(probe, server))
+        if search.probes[-1].fatal:
             server = None
     raise AssertionError("the search does not end")
 

@@ -9,6 +9,8 @@ STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. 
                  functions of `StandIn.settings`.
                  The action "compile" also takes a "sign" of compiling to give, the number of "steps" on STANDIN_CLOCK
                  that it lasts, and an action to do "then".
+                 The action "raise" is a crash in the engine's step, which it goes on after if the recovery is on
+                 PYTHONPATH. Expressions then see `recovers`, and `recoveries` counts them.
                  The action "answer, then die" takes the seconds "after" which it does.
                  The action "read out of bounds" is served, and only a sanitizer on PYTHONPATH sees it. It takes the
                  "kernel" that does it, and an action to do "then".
@@ -257,7 +259,9 @@ class StandIn:
         self.dead = self.stuck = self.hanging = False
         self.in_flight, self.prompts, self.barriers, self.workers = set(), {}, {}, []
         self.real = None
-        self.sanitized = os.path.exists(env.get("PYTHONPATH", "").partition(":")[0] + "/crashladder_inside/sanitizer")
+        inside = env.get("PYTHONPATH", "").partition(":")[0] + "/crashladder_inside"
+        self.sanitized = os.path.exists(f"{inside}/sanitizer")
+        self.settings |= {"recovers": os.path.exists(f"{inside}/recovery"), "recoveries": 0}
         self.bad_access, self.positions = None, 0
         self.looked, self.lock = threading.Event(), threading.Lock()
 
@@ -423,13 +427,15 @@ class StandIn:
 
     # Failing.
 
-    def log_error(self, name, notice="EngineCore encountered a fatal error.", process="EngineCore"):
+    def log_error(self, name, notice="EngineCore encountered a fatal error.", process="EngineCore", *, in_step=False):
         if name == "named assert":
             where = b"Indexing.cu:9: select_rows: block: [0,0,0], thread: [1,0,0]"
             self.host.write(2, where + b" Assertion `row < rows` failed.\n")
             name = "assert"
         function, error = (text.format(pid=self.host.pid) for text in ERRORS[name])
         frame = f'  File "{SITE}/vllm/model.py", line {self.host.pid % 999 + 1}, in {function}'
+        if in_step:
+            frame = f'  File "{SITE}/vllm/v1/engine/core.py", line 1, in _process_engine_step\n    step()\n{frame}'
         source = LINES.get(name, "step()")
         self.say(process, "ERROR", f"{notice}\nTraceback (most recent call last):\n{frame}\n    {source}\n{error}")
 
@@ -465,6 +471,17 @@ class StandIn:
         self.dead = True
         if not self.env.get("VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"):
             self.host.later(0.3, lambda: self.host.leave(0))
+
+    def raise_in_step(self, error, *, can_recover):
+        """Return the error that the request gets."""
+        self.log_error(error, in_step=True)
+        if not (self.settings["recovers"] and can_recover):
+            self.die(None)
+            return DEAD
+        self.prompts.clear()
+        self.settings["recoveries"] += 1
+        self.say("EngineCore", "ERROR", "crashladder made the engine recover, where stock vLLM ends")
+        return "Internal server error"
 
     def take_a_real_step(self, prompt, body):
         if self.dead or not self.real:
@@ -695,6 +712,8 @@ class Handler(socketserver.StreamRequestHandler):
             vllm.log_dump(0, prompt, 0)
             vllm.die(fault["log"])
             return DEAD
+        if action == "raise":
+            return vllm.raise_in_step(fault["log"], can_recover=fault.get("can_recover", True))
         if action == "die, and stay healthy":
             vllm.log_error(fault["log"])
             vllm.hang()

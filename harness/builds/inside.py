@@ -1,4 +1,4 @@
-"""The folder that puts the sanitizer and `gpu_paths` into a server, once it is first on PYTHONPATH."""
+"""The folder that puts the sanitizer, `gpu_paths` or the recovery into a server, once it is first on PYTHONPATH."""
 
 import json
 import os
@@ -28,8 +28,8 @@ print(json.dumps([*variables, versions, platform.python_version(), platform.mach
 def made_for(server: Server, runtime: Runtime, say: Say) -> tuple[Path, str]:
     """Make the folder with what runs inside a server. Return it, and a PYTHONPATH that puts it first.
 
-    If the server interprets its kernels with another Triton than the tested one, the folder has that one too. Raises
-    UntestableError.
+    If the sanitizer or `gpu_paths` would meet another Triton's interpreter than the tested one, the folder has that one
+    too. Raises UntestableError.
     """
     try:
         printed = runtime.python(server, ["-c", _INSPECT_SCRIPT]).splitlines()[-1]
@@ -38,8 +38,8 @@ def made_for(server: Server, runtime: Runtime, say: Say) -> tuple[Path, str]:
         raise UntestableError(f"the server's Python cannot be asked about itself: {error}") from None
     if server.gpu_paths:
         _require_known_build(versions)
-    is_interpreted = server.gpu_paths or interpret.lower() in {"1", "true", "on", "yes", "y"}
-    needs_triton = is_interpreted and versions["triton"] != TRITON
+    checks_interpreter = server.sanitize and interpret.lower() in {"1", "true", "on", "yes", "y"}
+    needs_triton = (server.gpu_paths or checks_interpreter) and versions["triton"] != TRITON
     platform = ["--python-version", python, "--python-platform", f"{machine}-manylinux_2_28"]
     texts = files(server.inside)
 

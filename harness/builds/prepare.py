@@ -28,7 +28,7 @@ class Preparer:
         self._defects: dict[str, str | None] = {}  # why each environment that has been tried is broken, or None
         self._versions: dict[str, str | None] = {}  # the version of vLLM that each environment has reported
         self._patched: dict[str, tuple[Path, str]] = {}  # each patched vLLM's folder, and the PYTHONPATH for it
-        self._insides: dict[str, tuple[Path, str]] = {}  # the same for the sanitizer and `gpu_paths`
+        self._insides: dict[str, tuple[Path, str]] = {}  # the same for what runs inside a server
 
     def obstacle(self, server: Server) -> str | None:
         """Check and fetch what a server needs. Return why it cannot boot, or None if it can.
@@ -97,7 +97,7 @@ class Preparer:
 
         It names an image or an environment in place of `vllm`. A model whose config the scenario changes is replaced by
         a changed copy, which is a local folder and so has no revision. Any patched vLLM is put on its PYTHONPATH,
-        and the sanitizer or `gpu_paths` before that.
+        and what runs inside it before that.
         """
         server = self._catalog.located(server)
         if self._runtime.ignores(("server", "patch")):  # an attached server, whose files crashladder cannot change

@@ -26,6 +26,7 @@ from harness.search.probes import Score, ScoredProbe
 from harness.traffic.plan import PLAIN_SEED
 
 CONTROL = "the control"  # the label of its boots
+EXPLORING = "exploring"  # the label of a search's probes on a server that recovers
 _MOST_COMPARED = 200  # failures of a search with which a new one is compared. A scan can have many thousands
 
 
@@ -79,6 +80,14 @@ class EndedProbe:
         """True if a search sent it with the plainest prompt, to see whether a report can post that."""
         return self.probe.seed == PLAIN_SEED and not self.probe.followup
 
+    @property
+    def puts_recovery_in_doubt(self) -> bool:
+        """True if its server was to go on after an exception, and has died of one or has not come up."""
+        outcome = self.outcome
+        if self.number is None:  # a boot that was only cut off may work the next time
+            return self.probe.recovers and bool(outcome.failure or outcome.lasting)
+        return self.probe.recovers and outcome.recoverable and not outcome.recovered
+
     @cached_property
     def scored(self) -> ScoredProbe:
         """The probe as the search sees it.
@@ -110,6 +119,7 @@ class EndedProbe:
             wanted=outcome.wanted,
             served=outcome.first_token_seconds is not None or bool(failure and failure.symptom == Symptom.HOST_RESET),
             fatal=not outcome.server_survives,
+            recoverable=outcome.recoverable,
             steady=bool(failure and failure.steady),
             certain=bool(failure and failure.kind == Kind.CONFIG_ERROR),
         )
@@ -167,6 +177,7 @@ class RunState:
         self.findings: dict[int, FindingParts] = {}  # by variant
         self.ended: events.Ended | None = None
         self.reduction: Reduction | None = None
+        self.doubts_recovery = False  # a server that was to go on after an exception has not, or has not come up
         self.quotes_others = False  # `reduce` wrote captured requests into the scenario
         for event in rest:
             self.add(event)
@@ -316,7 +327,7 @@ class RunState:
         if isinstance(event, events.ProbeEnded):
             sent = self.in_flight.pop(event.number)
             probe = sent.probe
-            pointer = None if probe.followup else _crash_hint(self.plans[probe.variant], probe, event.outcome)
+            pointer = _crash_hint(self.plans[probe.variant], probe, event.outcome) if _searches(probe) else None
             ended = EndedProbe(
                 probe,
                 event.outcome,
@@ -331,11 +342,12 @@ class RunState:
             ended = EndedProbe(event.probe, event.outcome, event.boot)
             if event.boot is not None:
                 self.boots[event.boot].pending = False
+        self.doubts_recovery |= ended.puts_recovery_in_doubt
         if self._follower:
             self._follower.probe_ended(ended)
         if ended.probe.traffic and event.outcome.status in {Status.PASS, Status.REJECTED}:
             return ended  # only a hunt's probes have `traffic`, and it sends too many to keep
-        if ended.failure and not ended.probe.followup:
+        if ended.failure and _searches(ended.probe):
             ended = replace(ended, group=self._group_of(ended.probe.variant, ended.failure))
         self.ended_probes.append(ended)
         search_or_sequence = self.ended_like(ended.probe)  # the state's own list, and not a copy
@@ -378,6 +390,11 @@ class RunState:
             if not self.is_finished(variant):
                 self.findings.pop(variant, None)
                 probes[:] = [each for each in probes if _stands(each.outcome)]
+
+
+def _searches(probe: events.Probe) -> bool:
+    """Return True if a search asked for a probe, as evidence or to explore."""
+    return probe.followup in {"", EXPLORING}
 
 
 def _stands(outcome: Outcome) -> bool:

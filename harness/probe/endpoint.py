@@ -1,4 +1,4 @@
-"""A client for the routes of a server that generate nothing: health, metrics, models, version and tokenizer."""
+"""A client for the routes of a server beside those of a probe: health, metrics, models, version and tokenizer."""
 
 import json
 import re
@@ -18,6 +18,7 @@ from harness.records.failure import Gauges
 from harness.records.measures import Counts
 from harness.runtime.protocol import Instance
 from harness.standalone.replayer.counters import COUNTERS
+from harness.standalone.replayer.replay import CANARIES
 from harness.traffic.content.synthetic import FALLBACK_TOKENS, SAMPLE_TEXT
 
 _TIMEOUT = 5.0
@@ -97,6 +98,10 @@ class Endpoint:
             return None
         is_stuck = "probe_timeout" in reply.text
         return "/health_generate answered 503" + (", since the engine's loop does not answer" if is_stuck else "")
+
+    def serves(self, model: str) -> bool:
+        """Return True if the engine serves a tiny request, on any of the routes that a server may have."""
+        return any("usage" in self.request_json(route, {"model": model, **body}) for route, body in CANARIES.items())
 
     def gateway_error(self) -> int | None:
         """Return the status with which a gateway says that the server behind it is gone, or None if it does not say so.

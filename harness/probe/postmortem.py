@@ -13,6 +13,7 @@ from harness.probe.liveness import OUT_OF_MEMORY, Liveness
 from harness.records.failure import Cause, Failure, Gauges
 from harness.records.outcome import Outcome
 from harness.runtime.log import Log
+from harness.standalone.inside.recovery import RECOVERED
 
 _RESTART_WAIT = 30.0  # seconds for a container's restart policy to act
 _VAGUE = {Kind.NONE, Kind.UNKNOWN, Kind.WORKER_DIED}
@@ -46,6 +47,15 @@ class Postmortem:
         self.liveness.instance.sync_log()
         with self.log.open_at(self.since) as file:
             return bool(DEATH_NOTICE.search(file.read())) and self.read().fatal
+
+    def shows_recovery(self) -> bool:
+        """Return True if the log says that the engine has gone on after an exception."""
+        with self.log.open_at(self.since) as file:
+            return RECOVERED.encode() in file.read()
+
+    def of_recovery(self, *seen: str) -> Outcome:
+        """Return the crash that stock vLLM would have had, for a server that has gone on after it."""
+        return self.failure(Symptom.CRASH, self.read().cause_of_death(), *seen)
 
     def of_death(self, *seen: str) -> Outcome:
         """Return the outcome for a server that has died. `seen` is what the client noticed.

@@ -53,7 +53,9 @@ def triage(outcome: Outcome, seen: Circumstances) -> Outcome:
     If such an excused failure killed a running server, the outcome is marked `died`, so that it is still reported.
     """
     judged, failure = _judged(outcome, seen), outcome.failure
-    is_excused_death = failure and failure.fatal and failure.symptom != Symptom.BOOT and not judged.failure
+    if failure and failure.is_recoverable:
+        judged = judged.model_copy(update={"recoverable": True, "recovered": outcome.recovered})
+    is_excused_death = outcome.ended_server and failure and failure.symptom != Symptom.BOOT and not judged.failure
     # Not so for a stop by crashladder's own memory guard, or an old vLLM that could not read a GPU's UUID.
     if is_excused_death and not seen.memory_guard and judged != NEEDS_INDEXES:
         return judged.model_copy(update={"died": True})

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _LOG_POLL = 5.0  # seconds between readings of a booting server's log
 _ADVICE = "to go on after a failure, give --restart-command"
+_CHECKS = 3  # of a server that has recovered
 _BAD_GATEWAY = "HTTP 502"  # vLLM never gives it, so a proxy has lost its connection
 
 
@@ -225,7 +226,7 @@ class Watch:
             if stall:
                 asked = None if stall.compiling else self._endpoint.engine_answer()
                 return replace(stall, beside_others=self.serves_others, asked=asked).outcome(postmortem), load
-        outcome = self._outcome_of_reply(load, postmortem)
+        outcome = self._outcome_of_reply(load, postmortem, point)
         first_token = load.exchanges.first_token
         if outcome.status == Status.PASS and first_token and shows_a_prefill(point) and not silence.compiled:
             prompt_length, _ = prompts[0]
@@ -313,7 +314,7 @@ class Watch:
             return found
         return dumped_stacks(self._instance, self._log, self._probe_start) or found
 
-    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem) -> Outcome:
+    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, point: Point) -> Outcome:
         """Return the outcome of a load that ended without a hang.
 
         If every request got an answer and the server lives, it is a pass, a rejection or wrong output. Otherwise it is
@@ -328,12 +329,30 @@ class Watch:
         # Behind a proxy that tries again, a request can kill the engine and still be answered.
         if was_answered and not dead and not postmortem.shows_death():
             return _outcome_on_live_server(trouble) if trouble else Outcome(status=Status.PASS)
-        return self._outcome_of_error(load, postmortem, dead=dead or self._dies_soon())
+        has_recovered = postmortem.shows_recovery if point.server.recovers else lambda: False
+        dead = dead or self._dies_soon(unless=has_recovered)
+        if dead or not has_recovered():
+            return self._outcome_of_error(load, postmortem, dead=dead)
+        return self._checked(postmortem.of_recovery(trouble.detail if trouble else ""))
 
-    def _dies_soon(self) -> bool:
-        """Wait the few seconds that a server may take to die of an error, and return True if it does."""
+    def _checked(self, crash: Outcome) -> Outcome:
+        """Return a crash that the engine has gone on after, marked `recovered` if it then serves a tiny request.
+
+        That is tried a few times, since a late request of the probe may raise the error again, which ends them all.
+        """
+        assert self.served is not None
+        is_served = any(self._endpoint.serves(self.served.model) for _ in range(_CHECKS))
+        return crash.model_copy(
+            update={"recovered": is_served and bool(crash.failure and crash.failure.is_recoverable)}
+        )
+
+    def _dies_soon(self, unless: Callable[[], bool] = lambda: False) -> bool:
+        """Wait the few seconds that a server may take to die of an error, and return True if it does.
+
+        The wait ends early once `unless` returns True.
+        """
         deadline = timing.now() + timing.waits().still_alive
-        while timing.now() < deadline:
+        while timing.now() < deadline and not unless():
             self._tick()
             timing.sleep(2 * timing.waits().poll)
             if self.liveness.look():

@@ -115,6 +115,7 @@ class Probe(BaseModel, frozen=True):
     traffic: dict[str, Any] | None = None  # of a hunt: the `request` and `workload` blocks that it made up
     features: list[list[str]] = []  # of a hunt: the options and the edge of each of its requests
     is_sample: bool = False  # it is the default sample of the output
+    recovers: bool = False  # it goes to a server that goes on after an exception, so its outcome is only a hint
 
 
 class Booting(_Event, frozen=True):

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from harness.base.terms import DEVICE_FAULTS, Kind, Symptom
 from harness.records.compared import Difference, Suspect
 from harness.records.requests import RequestId
+from harness.standalone.inside.recovery import STEP
 from harness.traffic.checks import CheckKind
 from harness.traffic.checks.control import Control
 
@@ -23,6 +24,7 @@ REQUEST_ID = re.compile(r"\b(?:\w*cmpl|embd|pool|resp|req)[-_](?:[\w-]*\d[\w-]*|
 _LAST_FRAME = re.compile(r'", line \d+,? in .*\n( +(?!File ")\S.*)\n(?: +(?!File ")\S.*\n)*[A-Za-z_]')
 # The failed check of a GPU kernel, or of a compiled CPU kernel.
 _ASSERTION = re.compile(r"\] Assertion `(.*)` failed|kernel, .*?(index out of bounds.*)")
+_IN_A_STEP = re.compile(rf", in (?:{STEP}|worker_busy_loop)$", re.MULTILINE)  # the second is in a rank's own process
 _GENERATED_NAME = re.compile(r"\btmp\d+")  # Inductor numbers its variables afresh for each graph
 
 
@@ -167,6 +169,12 @@ class Failure(Cause, frozen=True):
     def fatal(self) -> bool:
         """Return True if the failure leaves the server unable to serve."""
         return self.symptom not in {Symptom.REQUEST_ERROR, Symptom.WRONG_OUTPUT, Symptom.SANITIZER}
+
+    @property
+    def is_recoverable(self) -> bool:
+        """Return True for a Python exception in the engine's step. A changed server can go on after that."""
+        is_exception = self.symptom == Symptom.CRASH and self.kind == Kind.PYTHON_EXCEPTION and self.steady
+        return is_exception and bool(_IN_A_STEP.search(self.excerpt))
 
     @property
     def steady(self) -> bool:

@@ -39,6 +39,7 @@ class Retest(BaseModel, frozen=True):
     failure: Failure | None = None
     detail: str = ""
     boot: int | None = None
+    is_hint: bool = False  # its server was changed to go on after an exception
     counted: dict[str, float] = Field(default={}, exclude=True)
     fresh: bool = Field(default=True, exclude=True)  # its server had served nothing before
 

@@ -51,6 +51,7 @@ class Fate(StrEnum):
     REPEAT = "repeat"  # of an earlier bug
     NOT_REPRODUCED = "not-reproduced"
     NOT_TRIED = "not-tried"  # the hunt ended first, or repeating it could reset the host
+    REOPENED = "reopened"  # it waits for another triage
 
 
 class Find(BaseModel, frozen=True):
@@ -73,8 +74,15 @@ class Find(BaseModel, frozen=True):
     retried_on: int = 0  # of one that was not reproduced: how many new servers it was sent to
     scenario: dict[str, Any] | None = None
     reduction: Reduction | None = None
-    boots: int = 0  # of its run folder
+    is_hint: bool = False  # so far it has come only on a server that was changed to go on after an exception
+    explored: bool = False  # it was reduced on such a server, or on a used one that lives through it
+    hinted_options: list[str] = []  # those that it needed on the changed server, until a stock one has been asked
+    was_misled: bool = False  # its run has disagreed with that, so it is reduced on new stock servers
+    can_wait: bool = False  # its run would tell the hunt nothing more about what to keep out
+    boots: int = 0  # of its runs
     seconds: float = 0
+    boots_before: int = 0  # of those runs that have been set aside
+    seconds_before: float = 0
 
     @property
     def came_once(self) -> bool:

@@ -31,6 +31,8 @@ class Outcome(BaseModel, frozen=True):
     killed: bool = False  # the server died of a SIGKILL, with nothing in its log
     died: bool = False  # untestable, because the server died in a way that is not blamed on vLLM
     stopped: bool = False  # and it died because something else told it to stop
+    recoverable: bool = False  # a Python exception in the engine's step ended it, whoever is to blame
+    recovered: bool = False  # and the server, which was changed to go on after that, has served a request since
     dropped: bool = False  # the connection was lost, and the server stayed up
     beyond: bool = False  # untestable, because a check's prefill failed that was longer than the probe's prompts
     answered: bool = False  # every request was served in full, whatever came after
@@ -80,11 +82,13 @@ class Outcome(BaseModel, frozen=True):
     @property
     def ended_server(self) -> bool:
         """True if the server died or hung, whoever is to blame."""
-        return self.died or bool(self.failure and self.failure.fatal)
+        return not self.recovered and (self.died or bool(self.failure and self.failure.fatal))
 
     @property
     def server_survives(self) -> bool:
         """True if the server may take another probe. NaN can stay in its caches, and would fail an innocent one."""
+        if self.recovered:
+            return True
         if self.failure:
             return not self.failure.fatal and self.failure.kind != Kind.NON_FINITE
         return self.status != Status.UNTESTABLE

@@ -41,6 +41,8 @@ class Problem:
     first_failure: bool = False  # stop there
     every_rung: bool = False  # also the rungs that cannot change the boundary, where another failure may be
     last_boundary: Hint | None = None  # what the last run found
+    neighbour: Hint | None = None  # what the search of an earlier variant found
+    listed: bool = False  # the values are places in a list, which need not be in any order
     reaches: tuple[int, ...] = ()  # of a length: how far past it a request may read
     can_sweep: bool = False  # generating more tokens reaches the positions that a longer prompt would
     seeded: bool = True  # probes with different seeds send different prompts
@@ -49,6 +51,7 @@ class Problem:
     known: KnownFailure | None = None
     fresh: bool = False  # only a server's first request counts
     suspect: int | None = None  # the value that is the likeliest to fail as a server's first request
+    explored: tuple[Hint, ...] | None = None  # the edges on a server that recovers, or None if none was explored
     wait: float | None = None  # seconds that a failure costs now, where spare servers make that less than a boot
 
 

@@ -49,6 +49,12 @@ class Budget:
         return None if self._seconds is None else max(self._began + self._seconds - timing.now(), 0)
 
     @property
+    def part_spent(self) -> float:
+        """The larger of the shares of the boots and of the time that are spent. It is 0 without a limit."""
+        of_time = (timing.now() - self._began) / self._seconds if self._seconds else 0
+        return max(of_time, self._spent / self.boots if self.boots else 0)
+
+    @property
     def usable_boots(self) -> int | None:
         """The boots that may be spent now, which are those of the share while one is lent."""
         return self._lent_share.usable_boots if self._lent_share else self.boots_left

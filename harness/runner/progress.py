@@ -33,7 +33,8 @@ _PURPOSE_WORDS = {
     Purpose.SWEEP: "generating up to the length that failed",
 }
 _FATE_WORDS = {
-    Fate.REDUCED: "reduced; bisecting it in bugs/{}",
+    Fate.REDUCED: "reduced; it gets a run in bugs/{}",
+    Fate.REOPENED: "that failure is to be reduced again",
     Fate.BUG: "found: {}",
     Fate.REPEAT: "that was {} again",
     Fate.NOT_REPRODUCED: "that failure did not come again",
@@ -68,6 +69,7 @@ class Narrator:
         self._announced_variant: int | None = None
         self._last_request: object = None  # what the latest probe sent, so that a repeat need not be shown
         self._probes_at_last_estimate: dict[int, int] = {}  # by variant
+        self._fates: dict[int, Fate] = {}  # the last that was shown of each of a hunt's failures
         self._began = time.monotonic() - state.elapsed
 
     def say(self, activity: str) -> None:
@@ -102,7 +104,8 @@ class Narrator:
                 self._show_probe(ended)
             case events.Settled():
                 self._emit(f"  {self._name_of_point(event.probe)} (by the control): {_describe(event.outcome)}")
-            case events.Triaged():
+            case events.Triaged() if self._fates.get(event.find.number) != event.find.fate:
+                self._fates[event.find.number] = event.find.fate
                 self._emit(_FATE_WORDS[event.find.fate].format(event.find.bug))
 
     def advise(self, text: str) -> None:
@@ -125,6 +128,8 @@ class Narrator:
             activity = "booting"
         if axes.needs_boot(self._state.started.axis):
             activity += f" with {self._name_of_point(event.probe)}"
+        if event.probe.recovers:
+            activity += ", changed to go on after an exception"
         if event.probe.followup:
             activity += f" ({event.probe.followup})"
         self._emit(f"boot {event.boot}: {activity}", activity=activity)
@@ -222,7 +227,8 @@ def _describe(outcome: Outcome) -> str:
     if outcome.is_pending:
         return f"{_describe(outcome.model_copy(update={'compared': None}))}, until the control is up"
     if outcome.failure:
-        return f"{outcome.failure.symptom.upper()}, {one_line(outcome.failure)}"
+        recovered = "; recovered" if outcome.recovered else ""
+        return f"{outcome.failure.symptom.upper()}, {one_line(outcome.failure)}{recovered}"
     if outcome.status == Status.PASS and outcome.stopped_early:
         return f"pass, but a reply ended early, with {outcome.generated_tokens} tokens in all"
     return f"{outcome.status}: {outcome.detail}" if outcome.detail else outcome.status

@@ -46,8 +46,9 @@ from harness.runner.slots import Slots
 from harness.runtime.machine import gpus
 from harness.runtime.machine.gpus import Gpu
 from harness.runtime.machine.host import hardware_with
+from harness.scenario import gpu_count
 from harness.scenario.load import named_values
-from harness.scenario.schema import Point, Scenario, Server
+from harness.scenario.schema import Point, RecoveringServer, Scenario, Server
 from harness.search import prices
 
 _GRACE = 2.0  # seconds past --max-time, in which a probe that is nearly done can end in good order
@@ -86,6 +87,18 @@ class Runner:
         """Download and install what a server needs. Return why it cannot be started, or None if it can."""
         return self._pool.preparer.obstacle(settings)
 
+    def can_recover(self, point: Point) -> bool:
+        """Return True if a point's server can be changed to go on after a Python exception in the engine's step.
+
+        It cannot once such a server of this run has left that in doubt. Stages of a pipeline and parallel engines
+        would each have to recover at the same step, and a control would judge the wrong server.
+        """
+        server, job = point.server, self._job
+        is_one_engine = gpu_count.ranks(server) == gpu_count.size_of(server, "tensor-parallel-size")
+        if self.state.doubts_recovery or job.options.strategy == "midpoint" or point.checks.control:
+            return False
+        return is_one_engine and job.runtime.starts_server and not self.obstacle(RecoveringServer.of(server))
+
     @property
     def gpus(self) -> list[Gpu]:
         """The GPUs that one server gets."""
@@ -95,6 +108,15 @@ class Runner:
     def live_boot(self) -> int | None:
         """The number of the boot whose server is up."""
         return self._pool.live.number if self._pool.live else None
+
+    @property
+    def has_stock_server(self) -> bool:
+        """True if a server is up, and it is not one that recovers."""
+        return bool(self._pool.live and not self._pool.live.settings.recovers)
+
+    @property
+    def has_recovering_server(self) -> bool:
+        return bool(self._pool.live and self._pool.live.settings.recovers)
 
     def would_be_first(self, settings: Server) -> bool:
         """Return True if a probe for these settings would be its server's first request."""
@@ -127,7 +149,10 @@ class Runner:
 
         `point` has the server's settings and the traffic. If no server comes up, that is the probe's outcome.
         `fresh` asks for a server that has served nothing. A server that does not survive the probe is stopped.
+        A probe that has `recovers` gets a server that goes on after an exception. See `can_recover`.
         """
+        if probe.recovers:
+            point = point.model_copy(update={"server": RecoveringServer.of(point.server)})
         live = self._server_for(point.server, probe, fresh=fresh)
         if isinstance(live, EndedProbe):
             return live

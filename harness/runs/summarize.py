@@ -141,6 +141,8 @@ def _probe_row(state: RunState, ended: EndedProbe) -> ProbeRow:
 
 
 def _purpose(probe: Probe) -> str:
+    if probe.recovers:
+        return f"{probe.followup}, on a server changed to recover"
     return probe.followup or ("replay" if probe.replay is not None else probe.purpose)
 
 
@@ -150,7 +152,7 @@ def _boot_rows(state: RunState) -> list[BootRow]:
     rows = []
     for boot in state.boots.values():
         outcome = last_outcomes.get(boot.number)
-        failure = outcome and outcome.failure
+        failure = outcome.failure if outcome and not outcome.recovered else None
         why_lost = outcome.detail if outcome and not outcome.server_survives else ""
         rows.append(
             BootRow(

@@ -57,8 +57,13 @@ def uses_gpus(server: Server) -> bool:
 
 def ranks(server: Server) -> int:
     """Return the product of a server's parallel sizes."""
-    sizes = (getattr(server, flag.replace("-", "_"), None) or server.args.get(flag) for flag in _FACTORS)
-    return math.prod(size for size in sizes if isinstance(size, int))
+    return math.prod(size_of(server, flag) for flag in _FACTORS)
+
+
+def size_of(server: Server, flag: str) -> int:
+    """Return one of a server's parallel sizes, by its flag."""
+    size = getattr(server, flag.replace("-", "_"), None) or server.args.get(flag)
+    return size if isinstance(size, int) else 1
 
 
 def _server_demand(server: Server) -> Demand:

@@ -49,7 +49,7 @@ def with_host_paths(server: Server) -> Server:
         return str(server.container.host_path(text) or text) if text.startswith("/") else text
 
     settings = server.model_dump(mode="json", exclude={"container", "venv"})
-    return Server.model_validate(axes.map_text(settings, host_path))
+    return type(server).model_validate(axes.map_text(settings, host_path))
 
 
 def as_typed(name: str, value: Any, folder: Path) -> Any:

@@ -223,6 +223,11 @@ class Server(Section):
         return inside.parts(gpu_paths=self.gpu_paths, sanitizer=self.sanitize)
 
     @property
+    def recovers(self) -> bool:
+        """True if its engine goes on after an exception. No scenario can ask for that."""
+        return False
+
+    @property
     def is_made_eager(self) -> bool:
         """True if only the sanitizer puts it in eager mode. An imitated graph runs Python, so it needs none."""
         return self.sanitize and not self.gpu_paths and self.args.get("enforce-eager") is not True
@@ -245,6 +250,22 @@ class Server(Section):
     def draft(self) -> dict[str, Any] | None:
         """Return the speculative config that vLLM gets. A k of 0 means no speculation, since vLLM would reject it."""
         return self.speculative if self.speculative and self.speculative.get(K) != 0 else None
+
+
+class RecoveringServer(Server):
+    """A server whose engine goes on after a Python exception in its step. What it shows is only a hint."""
+
+    @classmethod
+    def of(cls, server: Server) -> Server:
+        return cls.model_construct(server.model_fields_set, **dict(server))
+
+    @property
+    def inside(self) -> tuple[str, ...]:
+        return ("recovery", *super().inside)
+
+    @property
+    def recovers(self) -> bool:
+        return True
 
 
 class Timeouts(Section):

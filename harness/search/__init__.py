@@ -8,6 +8,7 @@ It has no I/O, no clock and no state. `docs/search.md` states the model. Read it
     goal.py       how much the user asked for
     evidence/     which passes and failures count
     phases/       find, narrow and confirm, which choose the probes with the help of `hints.py` and `prices.py`
+    explore.py    the same phases on a server that recovers, which give only hints
     confidence/   how likely each answer is
     verdicts.py   the answer
 

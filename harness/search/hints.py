@@ -1,6 +1,7 @@
 """Guesses at where the first failing value lies. They choose probes, and never stand in for a pass or a failure.
 
-In order of trust: the last run's boundary; the configs' limits; the step that a crash happened in; round numbers.
+In order of trust: the edge on a server that recovers; the last run's boundary; an earlier variant's; the configs'
+limits; the step that a crash happened in; round numbers.
 """
 
 from math import inf
@@ -33,7 +34,7 @@ def in_play(evidence: Evidence, passes_at: float | None = None, fails_at: float 
 
 
 def predictions(evidence: Evidence) -> list[Hint]:
-    """Return where the last run, the configs' limits and the steps that the engine died in put an edge."""
+    """Return where earlier searches, the configs' limits and the steps that the engine died in put an edge."""
     return [*evidence.goal.predictions, *_crash_hints(evidence)]
 
 

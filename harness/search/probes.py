@@ -62,6 +62,7 @@ class ScoredProbe:
     wanted: bool = True  # it is what the scenario looks for, or the scenario does not say
     served: bool = False  # the server generated something first
     fatal: bool = True
+    recoverable: bool = False  # a server can be changed to go on after it
     certain: bool = False  # a refusal, which does not happen by chance
     steady: bool = False  # of a kind that rarely differs from boot to boot, such as a Python exception
     pointer: Hint | None = None  # from the step that the engine died in

@@ -7,7 +7,7 @@ from statistics import median
 
 import pytest
 
-from harness.records.problem import KnownFailure, Problem
+from harness.records.problem import Hint, KnownFailure, Problem
 from harness.search.confidence.rules import CONFIDENCE
 from tests.fault_models import LENGTH, MODELS, K, bug, grade, is_cleared, run
 from tests.simulation import Late, simulate, threshold
@@ -59,7 +59,7 @@ def test_a_predicted_device_fault_takes_two_boots_with_each_side_fresh_and_the_l
 
 
 def test_on_a_server_axis_a_device_fault_must_pass_on_three_boots():
-    search = simulate(replace(K, limits=(12,)), threshold(12), steady=False)
+    search = simulate(replace(K, last_boundary=Hint(11, 12)), threshold(12), steady=False)
     assert (search.boots, search.verdict.confirmed, sides(search)) == (5, True, [(3, True), (2, True)])
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from harness.records.problem import Problem, Purpose
-from harness.search.ahead.spares import Neighbours, ahead, arrange
+from harness.records.problem import Hint, Problem, Purpose
+from harness.search.ahead.spares import ahead, arrange
 from harness.search.evidence.tally import read_evidence
 from harness.search.probes import NextProbe
 from harness.search.strategy import decide
@@ -39,19 +39,19 @@ def test_the_numbers_of_the_boots_do_not_change_a_verdict(name, seed):
     assert verdict.confidence == pytest.approx(search.verdict.confidence)
 
 
-def test_the_first_spares_of_a_server_axis_are_the_top_rung_the_middle_and_one_side_of_it():
-    top, middle, side = (
-        value for value, _ in ahead(read_evidence(K, (), live=False), NextProbe(1, Purpose.RUNG), 3, Neighbours())
+def test_the_first_spares_of_a_server_axis_are_the_middle_and_both_sides_of_it():
+    middle, *sides = (
+        value for value, _ in ahead(read_evidence(K, (), live=False), NextProbe(15, Purpose.RUNG), 3, None)
     )
-    assert (top, middle, side in {4, 5, 11, 12}) == (15, 8, True)
+    assert (middle, sorted(sides)) == (8, [4, 12])
 
 
 def test_the_last_spares_confirm_the_two_sides_and_then_start_the_next_variant():
-    problem = replace(K, limits=(12,))
+    problem = replace(K, last_boundary=Hint(11, 12))
     evidence = read_evidence(problem, (), live=False)
-    wanted = ahead(evidence, decide(problem, (), live=False), 6, Neighbours(then=K))
-    assert wanted[:4] == [(12, False), (11, False), (11, False), (12, False)]
-    assert (1, True) in wanted
+    wanted = ahead(evidence, decide(problem, (), live=False), 6, K)
+    assert wanted[:4] == [(11, False), (11, False), (11, False), (12, False)]
+    assert (12, True) in wanted
 
 
 @pytest.mark.parametrize(

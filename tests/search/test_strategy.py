@@ -230,9 +230,9 @@ def test_a_boundary_that_a_config_predicts_takes_two_boots():
     assert (*answer(search), search.boots) == ("boundary", 549, 550, True, 2)
 
 
-def test_on_a_server_axis_it_takes_four():
+def test_on_a_server_axis_it_takes_four_and_one_for_the_top_rung():
     search = simulate(Problem((1, 15), needs_boot=True, limits=(12,)), threshold(12))
-    assert (*answer(search), search.boots) == ("boundary", 11, 12, True, 4)
+    assert (*answer(search), search.boots) == ("boundary", 11, 12, True, 5)
 
 
 @given(inside, inside, axes)

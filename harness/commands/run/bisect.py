@@ -5,11 +5,11 @@ from dataclasses import replace
 from harness.base.errors import UntestableError
 from harness.base.terms import Conclusion
 from harness.commands.run import plain_prompt, sampling
-from harness.commands.run.plan import plan, point_at
+from harness.commands.run.plan import plan, point_at, with_guesses
 from harness.commands.run.sums import Sums
 from harness.journal.deaths import deaths_in
 from harness.journal.findings import result_of, unfinished_result
-from harness.journal.state import BootRecord, EndedProbe
+from harness.journal.state import EXPLORING, BootRecord, EndedProbe
 from harness.records import events
 from harness.records.outcome import Status
 from harness.records.problem import Purpose
@@ -19,9 +19,9 @@ from harness.runner.runner import Runner
 from harness.scenario import lengths
 from harness.scenario.schema import Point, Server
 from harness.scenario.speculative import K
-from harness.search import prices
+from harness.search import explore, prices
 from harness.search.ahead import scan
-from harness.search.ahead.spares import Neighbours, ahead
+from harness.search.ahead.spares import ahead
 from harness.search.evidence.tally import Evidence, read_evidence
 from harness.search.phases.stop import spare_boots_used
 from harness.search.phases.witness import witness
@@ -46,6 +46,7 @@ def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Plann
     probed_boots = [state.boots[ended.boot] for ended in state.evidence[variant] if ended.boot and ended.number]
     if planned.provisional and probed_boots:  # resumed: use the limits that its first server reported
         planned = _plan_with_served_limit(job, planned, probed_boots[0])
+    planned = with_guesses(planned, state)
     runner.record(planned)
     search = _Search(runner, job, planned, then)
     verdict = search.run()
@@ -77,12 +78,36 @@ class _Search:
                     continue
                 sampling.at_the_end(self._runner, self._job, self.planned, decision)
                 return decision
+            if self._should_explore(decision):
+                self._explore()
+                continue
             sampling.before(self._runner, self._job, self.planned, decision, self._evidence)
             self._try_sum_before(decision)
             if self._needs_control():
                 self._carry_out_by_turns(decision)
             else:
                 self._carry_out(decision)
+
+    def _should_explore(self, probe: NextProbe) -> bool:
+        """Return True if a server that goes on after a failure should come before this probe, and can be had."""
+        runner, boots = self._runner, self._runner.budget.usable_boots
+        if runner.live_boot or (boots is not None and boots < explore.BOOTS):
+            return False
+        return explore.is_worthwhile(self._evidence(), probe) and runner.can_recover(self._point(probe.value))
+
+    def _explore(self) -> None:
+        """Find the edges on a server that goes on after a failure, and plan again with them as hints."""
+        runner, problem, stock = self._runner, self.planned.problem, self._probes_so_far()[0]
+        sequence = f"{EXPLORING} {self._variant} after {len(stock)}"
+        aside = {"followup": EXPLORING, "sequence": sequence, "recovers": True}
+        tried = runner.state.sequences[sequence]
+        runner.expect([self._point(problem.rungs[0]).server] * (explore.BOOTS - 1))
+        while isinstance(probe := explore.decide(problem, stock, [each.scored for each in tried]), NextProbe):
+            runner.send(
+                self._point(probe.value, probe.span), self._to_journal(probe).model_copy(update=aside), fresh=False
+            )
+        self.planned = self.planned.model_copy(update={"problem": replace(problem, explored=probe)})
+        runner.record(self.planned)
 
     def _needs_control(self) -> bool:
         """Return True if the failure is one that only the control shows, and that has no room beside the server."""
@@ -154,7 +179,7 @@ class _Search:
             runner.expect(self._servers_after(probe))
         if self.planned.provisional:
             if boot := runner.start_server(point.server, self._to_journal(probe), fresh=probe.fresh):
-                self.planned = _plan_with_served_limit(self._job, self.planned, boot)
+                self.planned = with_guesses(_plan_with_served_limit(self._job, self.planned, boot), runner.state)
                 runner.record(self.planned)
         elif self._job.scenario.scan:
             self._scan_from(probe)
@@ -189,16 +214,11 @@ class _Search:
     def _servers_after(self, probe: NextProbe) -> list[Server]:
         """Return the servers that may be wanted after the one for this probe, so that they can boot as spares.
 
-        The guess uses where the earlier variants began to fail, and may include the first servers of the next variant.
+        They may include the first servers of the next variant.
         """
-        state, planned, next_plan = self._runner.state, self.planned, self._next_plan
-        first_failing = (planned.position(parts.result.fails_at) for parts in state.findings.values())
-        other_searches = Neighbours(
-            edges=tuple(position for position in first_failing if position is not None),
-            then=next_plan.problem if next_plan else None,
-        )
+        planned, next_plan = self.planned, self._next_plan
         servers = []
-        for spare in ahead(self._evidence(), probe, self._runner.room, other_searches):
+        for spare in ahead(self._evidence(), probe, self._runner.room, next_plan.problem if next_plan else None):
             its_plan = next_plan if next_plan and spare.is_for_next_search else planned
             servers.append(point_at(self._job.scenario, its_plan, spare.value).server)
         return servers

@@ -14,6 +14,7 @@ from typing import Any
 from harness.base.terms import Conclusion, Variation
 from harness.builds.catalog import BuildRange
 from harness.commands.run.known_failure import known_failure
+from harness.journal.state import RunState
 from harness.models.matches import crossings
 from harness.models.shapes import ONE_STEP, shape_of
 from harness.records.events import Planned
@@ -59,7 +60,7 @@ def plan(
             known_failing.append(suspected_fails_at)
         planned = _plan_numbers(job, variant, base, known_failing, resolved, added)
     else:
-        problem = replace(_problem(job, base, range(len(values))), tolerance=1)
+        problem = replace(_problem(job, base, range(len(values))), tolerance=1, listed=True)
         planned = Planned(variant=variant, problem=problem, listed=values)
     planned = planned.model_copy(update={"added": added})
     if axis != "prompt_tokens" and axis not in axes.VERSION_AXES and planned.problem.suspect is None:
@@ -265,11 +266,33 @@ def _with_last_run(planned: Planned, job: Job, last: Finding | None) -> Planned:
 
 
 def _with_hint(planned: Planned, passes_at: Any, fails_at: Any) -> Planned:
-    """Return the plan with a boundary to try first, if that lies within the rungs and its larger value fails."""
+    """Return the plan with a boundary to try first, if it can be."""
+    if not (hint := _as_hint(planned, passes_at, fails_at)):
+        return planned
+    return _with_prediction_first(planned.model_copy(update={"problem": replace(planned.problem, last_boundary=hint)}))
+
+
+def _as_hint(planned: Planned, passes_at: Any, fails_at: Any) -> Hint | None:
+    """Return a boundary as a hint, or None unless it lies within the rungs and its larger value fails."""
     passes, fails, problem = planned.position(passes_at), planned.position(fails_at), planned.problem
     if passes is None or fails is None or not problem.rungs[0] <= passes < fails <= problem.rungs[-1]:
-        return planned
-    if fails == problem.suspect and not problem.needs_boot:  # its passing side would disarm it
-        return planned
-    hinted = planned.model_copy(update={"problem": replace(problem, last_boundary=Hint(passes, fails))})
-    return _with_prediction_first(hinted)
+        return None
+    is_disarmed = fails == problem.suspect and not problem.needs_boot  # by its own passing side
+    return None if is_disarmed else Hint(passes, fails)
+
+
+def with_guesses(planned: Planned, state: RunState) -> Planned:
+    """Return the plan with what its own run has found: the nearest earlier variant's boundary, and any explored edges.
+
+    A ladder over builds starts from its two ends, and takes no guess.
+    """
+    earlier = (parts.result for variant, parts in sorted(state.findings.items()) if variant < planned.variant)
+    boundaries = [each for each in earlier if each.conclusion == Conclusion.BOUNDARY and each.confirmed]
+    last = boundaries[-1] if boundaries and not planned.problem.versions else None
+    saved = state.plans.get(planned.variant)
+    problem = replace(
+        planned.problem,
+        neighbour=_as_hint(planned, last.passes_at, last.fails_at) if last else None,
+        explored=saved.problem.explored if saved else None,
+    )
+    return planned.model_copy(update={"problem": problem})

@@ -6,11 +6,11 @@ spread of edges is supposed, and each server is weighed by the share of them for
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from math import ceil, inf
 from typing import NamedTuple, TypeVar
 
-from harness.records.problem import Problem
+from harness.records.problem import Hint, Problem
 from harness.search import hints
 from harness.search.ahead.estimate import estimate
 from harness.search.confidence.answer import best_answer
@@ -26,34 +26,33 @@ _LEAST_WEIGHT = 0.1  # below this, a server is not worth its GPUs
 _BOOTS_TO_PASS, _BOOTS_TO_FAIL = 3, 2  # what a device fault needs, which is supposed until a failure has been seen
 
 
-@dataclass(frozen=True)
-class Neighbours:
-    """The other searches of a matrix."""
-
-    edges: tuple[int, ...] = ()  # the first failing values that earlier ones found
-    then: Problem | None = None  # the next one
-
-
 class Spare(NamedTuple):
     value: int
     is_for_next_search: bool
 
 
-def ahead(evidence: Evidence, probe: NextProbe, count: int, others: Neighbours) -> list[Spare]:
+class _Course(NamedTuple):
+    """One way in which a search may go on."""
+
+    chance: float
+    boots: list[int]  # the value of each
+    edge: int | None = None  # the first failing value that it ends with, if that is foreseen
+
+
+def ahead(evidence: Evidence, probe: NextProbe, count: int, then: Problem | None) -> list[Spare]:
     """Return up to `count` spare servers to boot after the one for `probe`, the most wanted first.
 
-    A course is one list of the values that the search may boot next. A server's weight is the sum of the chances of the
-    courses that need it, less the later it comes. A course that ends early is filled up with the first servers of the
-    next search in `others`.
+    A server's weight is the sum of the chances of the courses that need it, less the later it comes. A course that ends
+    early is filled up with the first servers of `then`, the next search of a matrix.
     """
     # A value may need several servers, so the key also says how many of the same came before.
     weights: defaultdict[tuple[Spare, int], float] = defaultdict(float)
-    for chance, course in _courses(evidence, probe, count, others.edges):
-        spares = [Spare(value, is_for_next_search=False) for value in course[:count]]
-        if others.then and len(spares) < count:
-            spares += _first_servers_of(others.then, count - len(spares), others.edges)
+    for course in _courses(evidence, probe, count):
+        spares = [Spare(value, is_for_next_search=False) for value in course.boots[:count]]
+        if then and len(spares) < count:
+            spares += _first_servers_of(then, count - len(spares), course.edge)
         for place, spare in enumerate(spares):
-            weights[spare, spares[:place].count(spare)] += chance * _LATER**place
+            weights[spare, spares[:place].count(spare)] += course.chance * _LATER**place
     ranked = sorted(weights.items(), key=lambda item: item[1], reverse=True)
     return [spare for (spare, _), weight in ranked[:count] if weight >= _LEAST_WEIGHT]
 
@@ -72,47 +71,47 @@ def arrange(have: Sequence[_Server], wanted: Sequence[_Server], room: int) -> tu
     return unwanted[: max(len(have) + len(missing) - room, 0)], missing
 
 
-def _first_servers_of(problem: Problem, count: int, earlier_edges: tuple[int, ...]) -> list[Spare]:
-    """Return up to `count` first servers of a search that has not begun, given where earlier searches failed."""
+def _first_servers_of(problem: Problem, count: int, edge: int | None) -> list[Spare]:
+    """Return up to `count` first servers of a search that has not begun, if the one before it ends at this `edge`."""
+    if edge is not None and problem.rungs[0] < edge <= problem.rungs[-1] and not problem.versions:
+        problem = replace(problem, neighbour=Hint(edge - 1, edge))
     first = decide(problem, (), live=False)
     assert isinstance(first, NextProbe)
-    later = ahead(read_evidence(problem, (), live=False), first, count - 1, Neighbours(earlier_edges))
+    later = ahead(read_evidence(problem, (), live=False), first, count - 1, None)
     values = [first.value, *(spare.value for spare in later)]
     return [Spare(value, is_for_next_search=True) for value in values]
 
 
-def _courses(
-    evidence: Evidence, probe: NextProbe, count: int, earlier_edges: Sequence[int]
-) -> list[tuple[float, list[int]]]:
-    """Return the courses that the search may take after this probe: the chance of each, and the value of each boot.
+def _courses(evidence: Evidence, probe: NextProbe, count: int) -> list[_Course]:
+    """Return the courses that the search may take after this probe.
 
-    `count` is how many spare servers there is room for. `earlier_edges` are the first failing values of the earlier
-    searches of a matrix. Only bisection over a setting of the server has several courses, one for each place where the
-    edge may lie.
+    `count` is how many spare servers there is room for. Only bisection over a setting of the server has several
+    courses, one for each place where the edge may lie.
     """
     axis, values = evidence.axis, evidence.values
     if not axis.sets_up_server:
-        return [(1, [probe.value] * _more_servers_needed(evidence, probe, count))]
+        return [_Course(1, [probe.value] * _more_servers_needed(evidence, probe, count))]
     if values.mixed:  # the search goes back and forth between the two sides
         answer = best_answer(evidence)
         sides = [side for side in (answer.passes_at, answer.fails_at) if side is not None]
-        return [(1, sides * count)]
+        return [_Course(1, sides * count)]
     rungs_left = [rung for rung in axis.rungs if values.is_untried(rung) and rung != probe.value]
     if axis.lowest in values.failing and not values.passing:  # every rung is tried, to see if any passes
-        return [(1, rungs_left)]
+        return [_Course(1, rungs_left)]
     if evidence.goal.every_value and rungs_left:
         if values.edges:
             rungs_left += _to_confirm(evidence, values.edges[0].passes_at, values.edges[0].fails_at, planned=[])
-        return [(1, rungs_left)]
-    weights = _supposed_edges(evidence, earlier_edges)
-    return [(weight / sum(weights.values()), _boots_for(evidence, probe, edge)) for edge, weight in weights.items()]
+        return [_Course(1, rungs_left)]
+    weights = _supposed_edges(evidence)
+    total = sum(weights.values())
+    return [_Course(weight / total, _boots_for(evidence, probe, edge), edge) for edge, weight in weights.items()]
 
 
-def _supposed_edges(evidence: Evidence, earlier_edges: Sequence[int]) -> dict[int, float]:
+def _supposed_edges(evidence: Evidence) -> dict[int, float]:
     """Return guesses at the first failing value, each with a weight.
 
-    Some are spread evenly between the passing and the failing value, and share a weight of 1. Those that an earlier
-    search or a prediction points to weigh more.
+    Some are spread evenly between the passing and the failing value, and share a weight of 1. Those that a prediction
+    points to weigh more.
     """
     values = evidence.values
     if values.edges:
@@ -122,8 +121,7 @@ def _supposed_edges(evidence: Evidence, earlier_edges: Sequence[int]) -> dict[in
         fails_at = max(min(values.failing, default=evidence.axis.highest), passes_at + 1)
     width, direction = abs(fails_at - passes_at), _direction(evidence)
     spread = {passes_at + direction * ceil(width * part / _EDGES) for part in range(1, _EDGES + 1)}
-    hinted = [*earlier_edges, *(hint.at_most for hint in evidence.goal.predictions)]
-    inside = [edge for edge in hinted if passes_at < edge <= fails_at]
+    inside = [hint.at_most for hint in evidence.goal.predictions if passes_at < hint.at_most <= fails_at]
     return dict.fromkeys(spread, 1 / len(spread)) | dict.fromkeys(inside, _HINTED)
 
 
@@ -134,14 +132,15 @@ def _boots_for(evidence: Evidence, probe: NextProbe, edge: int) -> list[int]:
     """
     axis, values, direction = evidence.axis, evidence.values, _direction(evidence)
     hinted = [end for hint in hints.in_play(evidence) for end in (hint.above, hint.at_most)]
-    ladder = [value for value in (*hinted, *axis.rungs) if value not in values.blocked]
+    ladder = [*hinted[::-1], axis.highest] if axis.starts_at_top else [*hinted, *axis.rungs]
     boots = [probe.value]
     while True:
         passes_at, fails_at = _sides(values.answered.union(boots), edge, direction)
         if passes_at is None or fails_at is None:
             low = -inf if passes_at is None else passes_at
             high = inf if fails_at is None else fails_at
-            value = next((value for value in ladder if low < value < high), None)
+            below = [axis.value_below(fails_at)] if axis.starts_at_top and fails_at is not None else []
+            value = next((each for each in (*ladder, *below) if low < each < high and each not in values.blocked), None)
             if value is None:
                 return boots[1:]
         elif (value := axis.value_between(values, passes_at, fails_at)) is None:

@@ -22,6 +22,7 @@ class Axis:
     sets_up_server = False  # the value is part of the launch, so a boot that fails counts against it
     is_always_fresh = False  # each probe must be the only one of its server
     can_sweep = False  # one request can decode across many values
+    starts_at_top = False  # the highest rung is tried first, and the search goes down from there
 
     def __init__(self, problem: Problem) -> None:
         self.rungs = problem.rungs  # ascending
@@ -91,6 +92,14 @@ class Axis:
         # Large values fail. Rungs below the bracket cannot move it, so they are tried only if they cost no boot.
         below_failure = [rung for rung in self.rungs if rung < edge.fails_at]
         return [rung for rung in below_failure if rung > edge.passes_at or self.shares_server]
+
+    def needless_rungs(self, values: Values) -> set[int]:
+        """Return the untried rungs that a verdict of no failure can do without."""
+        return set()
+
+    def value_below(self, fails_at: int) -> int:
+        """Return the value to try while none has passed, and this is the lowest that has failed."""
+        return self.lowest
 
     def around_blocked_end(self, values: Values) -> NextProbe | None:
         """Return a probe halfway from the lowest value that passed or failed to the next untestable one below it.

@@ -14,12 +14,14 @@ def try_exception(evidence: Evidence) -> NextProbe | None:
     """Return a probe that may disprove the single edge: a failure on its passing side, or a pass on its failing side.
 
     Those would show a periodic failure, or a window of failing values. Return None if all such values were tried. It
-    can cost a boot, so an edge that lies where it was predicted gets no such probe.
+    can cost a boot, so an edge that lies where it was predicted gets no such probe, unless exploring showed more edges.
     """
     axis, values = evidence.axis, evidence.values
-    if len(values.edges) != 1 or hints.explains(evidence, values.edges[0].fails_at):
+    if len(values.edges) != 1:
         return None
     edge = values.edges[0]
+    if hints.explains(evidence, edge.fails_at) and len(evidence.goal.explored or ()) <= 1:
+        return None
     untried = filter(values.is_untried, [*axis.may_fail_before(edge), *axis.may_pass_beyond(edge)])
     return next((NextProbe(value, Purpose.BEYOND) for value in untried), None)
 

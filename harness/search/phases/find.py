@@ -5,7 +5,7 @@ from collections import Counter
 from harness.records.problem import Purpose
 from harness.search import hints, prices
 from harness.search.evidence.tally import Evidence
-from harness.search.phases import first, luck
+from harness.search.phases import downward, first, luck
 from harness.search.probes import NextProbe
 
 # A value that has a server of its own gets this many passes while it is up, and more as long as they are cheap.
@@ -18,6 +18,7 @@ def next_probe(evidence: Evidence) -> NextProbe | None:
     return (
         _repeat_while_up(evidence)  # now, because any other value would replace this server
         or first.try_neighbours(evidence)
+        or downward.next_probe(evidence)
         or _try_prediction(evidence)  # if it is right, the first failure is the boundary
         or _climb(evidence)
         or _repeat_rungs(evidence)
@@ -106,9 +107,10 @@ def _repeat_rungs(evidence: Evidence) -> NextProbe | None:
 
 
 def clean_rungs(evidence: Evidence) -> list[int]:
-    """Return the rungs that can answer and have never failed."""
+    """Return the rungs that are needed, can answer and have never failed."""
     values = evidence.values
-    return [rung for rung in evidence.axis.rungs if rung not in values.failing and rung not in values.blocked]
+    left_out = values.failing | values.blocked | evidence.axis.needless_rungs(values)
+    return [rung for rung in evidence.axis.rungs if rung not in left_out]
 
 
 def _clear_known_failure(evidence: Evidence) -> NextProbe | None:

@@ -29,7 +29,7 @@ def next_probe(evidence: Evidence) -> NextProbe | Verdict | None:
     if evidence.values.mixed:
         return _weigh(evidence)
     # Passes above a failure come first: if they were luck, their edges are not worth a bisection.
-    probe = extent.repeat_surprising_passes(evidence) or _bisect_first_open_edge(evidence)
+    probe = extent.repeat_surprising_passes(evidence) or _as_explored(evidence) or _bisect_first_open_edge(evidence)
     if probe and hints.explains(evidence, probe.value):  # a prediction says that this probe will fail
         return luck.repeat_before(evidence, probe.value) or probe
     return probe
@@ -53,6 +53,18 @@ def _weigh(evidence: Evidence) -> NextProbe | Verdict | None:
     if not is_narrow and (probe := noisy.most_telling(evidence, answer)):
         return probe
     return noisy.foot_of_band(evidence, answer)
+
+
+def _as_explored(evidence: Evidence) -> NextProbe | None:
+    """Return an untried side of an edge that a recovering server has shown, the passing side first.
+
+    Return None if there is none, or if stock servers have disagreed with any of those edges.
+    """
+    values, edges = evidence.values, evidence.goal.explored or ()
+    if any(edge.above in values.failing or edge.at_most in values.passing for edge in edges):
+        return None
+    sides = (side for edge in edges for side in (edge.above, edge.at_most))
+    return next((NextProbe(side, Purpose.HINT) for side in sides if values.is_untried(side)), None)
 
 
 def _bisect_first_open_edge(evidence: Evidence) -> NextProbe | None:

@@ -1,4 +1,4 @@
-"""What runs inside vLLM's own processes: the `sanitizer`, and `gpu_paths`. Each of those parts is a folder here.
+"""What runs inside vLLM's own processes: the `sanitizer`, `gpu_paths` and `recovery`. Each part is a folder here.
 
 To use some parts, write their `files` into a folder on PYTHONPATH. No installed file is changed.
 """
