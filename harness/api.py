@@ -78,6 +78,7 @@ def hunt(
     launcher: str | None = None,
     gpus: str | None = None,
     risk_host_reset: bool = False,
+    servers: int = 1,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Hunt:
     """Send ordinary requests to a scenario's server, and give each distinct failure a reduced, bisected run.
@@ -92,6 +93,7 @@ def hunt(
         launcher=launcher,
         gpus=gpus,
         risk_host_reset=risk_host_reset,
+        servers=servers,
         max_time=block.max_time if max_time is None else max_time,
         max_boots=block.max_boots if max_boots is None else max_boots,
     )

@@ -27,6 +27,7 @@ def hunt(
     runtime: common.RuntimeName = None,
     gpus: common.Gpus = None,
     launcher: common.Launcher = None,
+    servers: common.Servers = None,
     url: common.Url = None,
     container: common.Container = None,
     restart_command: common.RestartCommand = None,
@@ -61,6 +62,7 @@ def hunt(
             launcher=launcher or site.launcher,
             gpus=gpus or site.gpus,
             risk_host_reset=yes,
+            servers=servers or site.servers,
             on_progress=show,
         )
     print_hunt(result)

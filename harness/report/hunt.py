@@ -14,6 +14,7 @@ from harness.report import inside, junit, output, reduced, wording
 from harness.report.markup import block, bullets, code, folded, table
 from harness.report.tables import Table
 from harness.report.view import PublicHunt
+from harness.rulings.status import of_find
 
 _MOST_UNCONFIRMED = 20
 _NAMED_WITH_VALUE = ("api", "stream", "ignore_eos")  # the name alone does not say which way they are set
@@ -71,11 +72,8 @@ def lines_of(hunt: PublicHunt) -> list[junit.Line]:
     def line(name: str, outcome: Comparison, text: str) -> junit.Line:
         return junit.Line(hunt.scenario, name, outcome, text)
 
-    def outcome(find: Find) -> Comparison:
-        return Comparison.AS_EXPECTED if find.known else Comparison.REGRESSED
-
-    lines = [line(find.bug or "", outcome(find), " ".join(about_bug(hunt, find, str))) for find in hunt.bugs]
-    lines += [line(f"failure {find.number}", outcome(find), about_unconfirmed(find, str)) for find in hunt.strays]
+    lines = [line(find.bug or "", of_find(find), " ".join(about_bug(hunt, find, str))) for find in hunt.bugs]
+    lines += [line(f"failure {find.number}", of_find(find), about_unconfirmed(find, str)) for find in hunt.strays]
     for coverage in hunt.coverage:
         if hunt.skipped:
             variant_outcome = Comparison.SKIPPED
@@ -168,6 +166,8 @@ def about_unconfirmed(find: Find, quote: Quote) -> str:
         how_far = f"It came again, but not in the run of its reduced case, which is in {quote(UNCONFIRMED)}"
     else:
         how_far = "The hunt ended before it was reproduced and reduced"
+    if find.is_hint:
+        how_far += ". Only a server that was changed to go on after exceptions has shown it"
     known = "Known. " if find.known else ""
     return f"{known}{wording.failure_sentence(find.failure, quote)} {how_far}. Its log is that of boot {find.boot}."
 

@@ -138,7 +138,8 @@ def steps_tried(reduction: Reduction, quote: Quote) -> Table:
 
     def result(step: Setting) -> str:
         why = root_error(step.failure, quote) if step.failure else quote(step.detail)
-        return ": ".join(filter(None, (_RESULTS.get(step.effect, "could not be tested"), why)))
+        what = _RESULTS.get(step.effect, "could not be tested")
+        return ": ".join(filter(None, (f"{what} on a server changed to recover" if step.is_hint else what, why)))
 
     bold_rows = frozenset(n for n, step in enumerate(steps[:_MOST_STEPS]) if step.effect == Effect.SAME_FAILURE)
     return Table(

@@ -81,13 +81,19 @@ def of_reduction(result: Result) -> Iterator[Judgement]:
     yield Comparison.AS_EXPECTED if is_handed_over else Comparison.NOT_TESTED
 
 
+def of_find(find: Find) -> Comparison:
+    """Return the judgement of one of a hunt's failures. One that only a changed server has shown proves nothing."""
+    if find.known:
+        return Comparison.AS_EXPECTED
+    return Comparison.NOT_TESTED if find.is_hint else Comparison.REGRESSED
+
+
 def of_hunt(finds: Sequence[Find], coverage: Sequence[Coverage], *, gave_up: bool) -> Iterator[Comparison]:
     """Yield what decides a hunt's exit status: any new bug among its `finds`, and whether each server was tested.
 
     `coverage` has an entry for each server. `gave_up` says that the hunt ended early, other than at its own limit.
     """
-    if any(not find.known for find in finds if find.fate != Fate.REPEAT):
-        yield Comparison.REGRESSED
+    yield from (of_find(find) for find in finds if find.fate != Fate.REPEAT and not find.known)
     for each in coverage:
         is_tested = each.covered and not (each.trouble or each.unserved or gave_up)
         yield Comparison.AS_EXPECTED if is_tested else Comparison.NOT_TESTED

@@ -136,7 +136,7 @@ def test_a_boot_without_the_fault_neither_makes_options_needed_nor_hides_the_bug
 
 
 def test_a_triage_that_is_cut_short_keeps_out_only_what_failed_and_still_bisects(rig, monkeypatch):
-    monkeypatch.setattr("harness.commands.hunt.hunter._TO_REDUCE", Share(most_boots=1))
+    monkeypatch.setattr("harness.commands.hunt.finds._TO_REDUCE", Share(most_boots=1))
     found = hunt(rig, "prompt == 48", request=NARROW | {"prompt_tokens": {"min": 40, "max": 70}})
     (result,) = runs(found).values()
     assert (result.reduction.complete, boundary(result.findings[0])) == (False, ("boundary", 47, 48, True))
@@ -222,5 +222,5 @@ def test_a_bug_gives_no_earlier_variant_a_second_share_of_the_time(rig, monkeypa
 
     monkeypatch.setattr(Hunter, "_hunt_variant", until_the_third)
     blocks = {"matrix": {"env.WHICH": ["a", "b", "c"]}, "request": NARROW, "options": {"max_time": 3600}}
-    hunt(rig, "env['WHICH'] == 'b' and 'stop' in body", **blocks)
+    hunt(rig, "env['WHICH'] == 'b' and prompt == 120", **blocks)
     assert shares == [0, 1, 1, 2]

@@ -5,9 +5,9 @@ The hunt's journal is closed during such a run, so that only one of the two hold
 
 import os
 import random
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,18 @@ from typing import Any
 from harness.base import folders
 from harness.base.errors import ExitStatus, UsageError
 from harness.base.signals import uninterrupted
+from harness.commands.hunt.bug_run import run_bug
+from harness.commands.hunt.finds import is_late
 from harness.commands.hunt.hunter import Hunter
 from harness.commands.hunt.state import HuntState
-from harness.commands.hunt.triage import with_boundary
-from harness.commands.run.command import run_with
 from harness.journal import journal
 from harness.public.files import save_hunt
 from harness.records import events
 from harness.records.doing import Hunting
-from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Fate, Find, Hunt
+from harness.records.hunt import BUGS, HUNT_FILE, Fate, Find, Hunt
 from harness.rulings import known
 from harness.rulings.status import exit_status, of_hunt
-from harness.runner.budget import SHARE_USED, Budget, Share
+from harness.runner.budget import Budget, Share
 from harness.runner.options import Job, Options
 from harness.runner.progress import Show
 from harness.runner.runner import Runner, open_runner
@@ -51,12 +51,11 @@ def hunt_with(
 ) -> Hunt:
     """Hunt in the folder `out`, or in a new one, and return what was found.
 
-    Each round of the loop hunts until a failure has been reduced. That failure is then bisected in a run of its own,
-    and the next round goes on from the hunt's journal.
+    Each round of the loop hunts until a reduced failure needs its own run. The next round journals what that run has
+    shown, and goes on from the hunt's journal.
     `earlier` are the hunts of the nights before, oldest first. If it is None, no bug counts as known.
     """
     hunted, notes = _without_own_traffic(scenario)
-    options = replace(options, servers=1)  # a spare would idle for most of a hunt
     Job(hunted, options)  # a mistake is reported before a folder is made
     folder = folders.for_run(f"hunt-{scenario.name}", out, resume, journal.NAME, _FILES)
     seed = _seed_for(folder, seed)
@@ -72,19 +71,21 @@ def hunt_with(
                 if note not in runner.state.notes:
                     runner.record(events.Noted(text=note))
             if bisected:
-                hunter.record(bisected)
+                hunter.finds.record(bisected)
             try:
-                runner.execute(hunter.hunt)
+                runner.execute(partial(hunter.hunt, is_resumed=resume and not bisected, has_run=bool(bisected)))
             finally:
                 with uninterrupted():
                     result = save_hunt(_result(runner, folder, hunter, hunt_state, seed, scenario.known_bugs, earlier))
-        waiting = hunt_state.waiting
-        if not waiting or waiting.fate != Fate.REDUCED or result.stopped_because:
+        if not hunt_state.reduced or result.stopped_because:
             return result
         if 0 in (budget.boots_left, budget.seconds_left):
             limit = "--max-boots" if budget.boots_left == 0 else "--max-time"
             return save_hunt(result.model_copy(update={"stopped_because": f"{limit} was reached"}))
-        bisected = _run_bug(waiting, hunted, folder, options, budget, on_progress)
+        # Late in a hunt, its bugs share all that is left.
+        part = 1 / len(hunt_state.reduced) if is_late(budget) else _TO_BISECT.part
+        with budget.lend(replace(_TO_BISECT, part=part)) as share:
+            bisected = run_bug(hunt_state.reduced[0], hunted, folder, options, share, on_progress)
         if bisected is None:
             stopped = {"stopped_because": "the hunt was interrupted", "exit_status": ExitStatus.INTERRUPTED}
             return save_hunt(result.model_copy(update=stopped))
@@ -142,52 +143,6 @@ def _seed_for(folder: Path, seed: int | None) -> int:
             )
         return first_event.doing.seed
     return random.SystemRandom().randrange(10**6) if seed is None else seed
-
-
-def _run_bug(
-    find: Find, hunted: Scenario, folder: Path, options: Options, budget: Budget, show: Show | None
-) -> Find | None:
-    """Bisect and confirm a reduced failure in a run folder of its own. Return the find with its new fate.
-
-    If the run shows the failure, it is a bug. If the run's share of the budget ends first, the fate stays as it is, and
-    the run is resumed later. Otherwise its folder moves to those that were not reproduced.
-    Return None if the run was interrupted.
-    """
-    # The journal has the scenario with its secrets masked, so the server comes from the hunt's own.
-    server = axes.point_at(hunted, find.variant).server
-    scenario = Scenario.model_validate((find.scenario or {}) | {"server": server})
-    bug_folder = folder / BUGS / str(find.bug)
-    hinted = replace(options, suspected=_suspected_boundary(scenario), earlier=(), nightly=False)
-    with budget.lend(_TO_BISECT) as share:
-        result = run_with(
-            scenario, hinted, bug_folder, resume=True, on_progress=show, reduction=find.reduction, budget=share
-        )
-    if result.exit_status == ExitStatus.INTERRUPTED:
-        return None
-    spent = {"boots": result.boots, "seconds": result.wall_seconds}
-    if result.stopped_because == SHARE_USED and not result.shows_reduced_bug:
-        # The find is still waiting, so the hunt's loop resumes this run with another share.
-        return find.model_copy(update=spent)
-    final_fields = {"scenario": None, "reduction": None, **spent}
-    if result.shows_reduced_bug:
-        trigger = with_boundary(find.trigger, result.findings[0], scenario)
-        return find.model_copy(update=final_fields | {"fate": Fate.BUG, "trigger": trigger})
-    (folder / UNCONFIRMED).mkdir(exist_ok=True)
-    shutil.move(bug_folder, folder / UNCONFIRMED / f"{find.number}-{find.bug}")
-    if result.finished:
-        return find.model_copy(update=final_fields | {"fate": Fate.NOT_REPRODUCED, "bug": None, "trigger": None})
-    return find.model_copy(update=final_fields | {"fate": Fate.NOT_TRIED, "bug": None})
-
-
-def _suspected_boundary(scenario: Scenario) -> tuple[int, int] | None:
-    """Return a hint for bisecting the prompt's length: a length that should pass, and the next, which has failed.
-
-    A hunt tries short prompts first, so the length that failed is likely the first that does. Other axes get no hint.
-    """
-    if scenario.axis != "prompt_tokens" or scenario.fresh:
-        return None
-    fails_at = scenario.ladder["prompt_tokens"][-1]
-    return fails_at - 1, fails_at
 
 
 def _compared_with_history(

@@ -1,41 +1,41 @@
 """Sends a hunt's probes to each variant's server, until one failure needs a run of its own or the hunt is over."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from harness.base import timing
-from harness.base.errors import UntestableError
 from harness.base.terms import Symptom
 from harness.base.text import count_of
 from harness.commands.hunt import generator
 from harness.commands.hunt.coverage import coverage_of
 from harness.commands.hunt.edges import Limits
+from harness.commands.hunt.finds import Finds
 from harness.commands.hunt.generator import GeneratedProbe
 from harness.commands.hunt.space import PLAIN, Space, point_with, traffic_of
 from harness.commands.hunt.state import HuntState
-from harness.commands.hunt.triage import Triage, as_repeat
 from harness.commands.shared.sample import Sampler
 from harness.commands.shared.sample_traffic import Passed
 from harness.journal.state import EndedProbe
 from harness.records import events
 from harness.records.followups import Reason, Why
-from harness.records.hunt import Coverage, Fate, Find
+from harness.records.hunt import Coverage, Fate
 from harness.records.outcome import Status
 from harness.records.problem import Purpose
 from harness.records.result import SavedProbe
 from harness.records.sample import together
 from harness.report.reasons import worded
 from harness.rulings.coverage import doubt_from_deaths, doubt_from_sample
-from harness.runner.budget import Share
 from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes
+from harness.scenario.schema import Server
 from harness.search.probes import MOST_WASTED
 
-_TO_REDUCE = Share(most_boots=7, part=1 / 3)  # for one failure. Bisecting it needs the larger part
 _SEEDS_APART = 1_000_003  # so that two hunts share no prompt in their first million probes
 _KEYS_OF_EMBEDDINGS = {"prompt_tokens", "prompt", "text", "extra_body"}  # of `request`; the rest ask for text
-_MOST_PUT_OFF = 10  # errors of single requests. Until they are reduced, the hunt cannot steer round them
+_EXCEPTIONS_TO_EXPLORE = 2  # deaths of stock servers, after which more are likely
 _COUNTING_SECONDS = 1  # between two counts of the coverage
 
 
@@ -49,55 +49,65 @@ class Hunter:
         self._coverage_shown_at = 0.0
         self._spaces: dict[tuple[int, bool], Space] = {}  # by variant, and by whether the requests generate text
         self._trouble: dict[int, str] = {}  # by variant: why its server cannot be hunted on
+        self.finds = Finds(runner, job, state, self._space)
 
-    def record(self, find: Find) -> None:
-        """Journal what has become of a failure."""
-        self._runner.record(events.Triaged(find=find))
-
-    def hunt(self) -> None:
+    def hunt(self, *, is_resumed: bool, has_run: bool) -> None:
         """Send each variant the probes that cover its goals. If there is a time limit, then send random traffic.
 
-        Each variant gets an equal share of the time that is left. Returns early if a failure needs a run of its own.
+        Each variant gets an equal share of the time that is left. Returns early if failures need their own runs.
         The next call then begins with that variant, or each bug would give the earlier ones another share.
+        `has_run` says that such a run has just ended. No server is up then, so the others follow at once.
         """
-        budget, count = self._runner.budget, len(self._state.variants)
-        rounds = [(0, False)] if budget.seconds_left is None else [(self._state.last_variant, False), (0, True)]
-        for first, at_random in rounds:
-            for variant in range(first, count):
-                seconds_left = budget.seconds_left
-                deadline = None if seconds_left is None else timing.now() + seconds_left / (count - variant)
-                if not self._hunt_variant(variant, deadline, at_random=at_random):
-                    return
+        if has_run and not self.finds.triage(may_put_off=False):
+            return
+        if is_resumed:
+            self.finds.finish()
+        has_time_limit = self._runner.budget.seconds_left is not None
+        is_covered = self._round(self._state.last_variant if has_time_limit else 0, at_random=False)
+        if is_covered and has_time_limit and not self._state.reduced:
+            self._round(0, at_random=True)
+
+    def _round(self, first: int, *, at_random: bool) -> bool:
+        """Hunt on each variant from the `first`. Return False if failures need their own runs before it is done."""
+        count = len(self._state.variants)
+        for variant in range(first, count):
+            seconds_left = self._runner.budget.seconds_left
+            deadline = None if seconds_left is None else timing.now() + seconds_left / (count - variant)
+            goes_on = self._hunt_variant(variant, deadline, at_random=at_random)
+            self.finds.check_options(variant)
+            if not goes_on:
+                return False
+        return True
 
     def _hunt_variant(self, variant: int, deadline: float | None, *, at_random: bool) -> bool:
-        """Send probes to one variant, and triage each failure. Return False if a failure needs a run of its own.
+        """Send probes to one variant, and triage each failure. Return False if failures need their own runs now.
 
         Return True when the hunt can go on to the next variant: the probes have run out, the `deadline` has passed, or
         this server cannot be used. A witness is a plain request which checks that the server still serves.
         """
         wasted, has_sent = 0, False  # `wasted` counts the probes in a row that got no answer
-        if not self._triage():  # first deal with any failure that is still waiting
+        triage = partial(self.finds.triage, may_put_off=not at_random)
+        if not triage():  # first deal with any failure that is still waiting
             return False
         halfway = deadline and (timing.now() + deadline) / 2
-        for probe in self._with_openings(variant, self._probes(variant, at_random=at_random)):
+        for probe in self._probes(variant, halfway, at_random=at_random):
             ended, has_sent = self._send(variant, probe), True
+            if ended.puts_recovery_in_doubt and not ended.number:
+                continue
             status = _status_of(ended)
             wasted = wasted + 1 if status == Status.UNTESTABLE else 0
             was_sent = ended.number is not None
             cannot_boot = not was_sent and ended.outcome.lasting
             if wasted >= MOST_WASTED or cannot_boot:
                 self._trouble[variant] = ended.outcome.detail
-                return self._triage()
+                return triage()
             # A rejection says something of a request only if the server still takes others.
             if status == Status.REJECTED and PLAIN in self._known(variant).covered:
                 self._send_witness(variant)
-            if self._can_put_off_triage(until=halfway):
-                if ended.failure:
-                    self._known(variant).note_survived(probe.features)
-            elif not self._triage():
+            if not triage():
                 return False
             if self._known(variant).stopped_serving:
-                return self._triage()
+                return True
             if deadline and timing.now() > deadline:
                 break
             if halfway and timing.now() > halfway:
@@ -105,7 +115,7 @@ class Hunter:
         if has_sent:  # a request can be answered, and kill the engine afterwards
             self._send_witness(variant, idle=self._job.scenario.timeouts.linger)
             self._sample(variant)
-        return self._triage()
+        return triage()
 
     def _sample(self, variant: int) -> None:
         """Take the default sample of the output once, of each shape of traffic that has passed.
@@ -113,7 +123,8 @@ class Hunter:
         One that is wrong is sent again as a probe of the hunt, and so gets its triage like any other failure.
         """
         space, runner = self._space(variant), self._runner
-        if not (space and runner.live_boot and self._job.scenario.checks.takes_sample) or runner.state.samples[variant]:
+        is_due = self._job.scenario.checks.takes_sample and not runner.state.samples[variant]
+        if not (space and runner.has_stock_server and is_due):
             return
         self._send_witness(variant)  # so that a late death is blamed on the probe that caused it
         base = space.point([{}])
@@ -131,15 +142,6 @@ class Hunter:
                 runner.send(wrong.point, probe.model_copy(update={"traffic": {"workload": {}} | traffic}), fresh=False)
                 return
 
-    def _can_put_off_triage(self, until: float | None) -> bool:
-        """Return True if only a few errors of single requests wait, and the time `until`, if any, has not come.
-
-        Triage takes new servers. The one that is up has survived those errors, and may yet show something worse.
-        """
-        waiting = self._state.all_waiting
-        are_harmless = all(find.failure.symptom == Symptom.REQUEST_ERROR for find in waiting)
-        return are_harmless and len(waiting) < _MOST_PUT_OFF and (until is None or timing.now() < until)
-
     def _send_witness(self, variant: int, idle: float = 0) -> None:
         """Send a plain request to the live server, after `idle` seconds, to see that it still serves."""
         space = self._space(variant)
@@ -149,9 +151,10 @@ class Hunter:
             and space
             and (parts := generator.parts_if_sendable(space, self._known(variant), plain))
         ):
-            self._send(variant, GeneratedProbe(features=[], parts=parts), purpose=Purpose.WITNESS, idle=idle)
+            probe = GeneratedProbe(features=[], parts=parts, recovers=self._runner.has_recovering_server)
+            self._send(variant, probe, purpose=Purpose.WITNESS, idle=idle)
 
-    def _probes(self, variant: int, *, at_random: bool) -> Iterator[GeneratedProbe]:
+    def _probes(self, variant: int, explore_until: float | None, *, at_random: bool) -> Iterator[GeneratedProbe]:
         """Yield the probes that cover a variant's goals and then, with `at_random`, random ones.
 
         Nothing is yielded if its server does not come up, or has been given up.
@@ -161,20 +164,48 @@ class Hunter:
         # If the server rejects text in the first round, `_space` gives embedding requests in the second.
         for generates in (True, False):
             if (space := self._space(variant)) and space.generates == generates:
-                yield from generator.covering(space, self._seed, self._known(variant))
+                yield from self._covering(variant, space, explore_until)
         if at_random and (space := self._space(variant)):
-            yield from generator.at_random(space, f"{self._seed}/{self._state.probes}", self._known(variant))
+            for probe in generator.at_random(space, f"{self._seed}/{self._state.probes}", self._known(variant)):
+                yield self._opening(variant) or probe
 
-    def _with_openings(self, variant: int, probes: Iterator[GeneratedProbe]) -> Iterator[GeneratedProbe]:
-        """Yield the probes, with a boot's own first request in place of each that a fresh server would get.
+    def _covering(self, variant: int, space: Space, explore_until: float | None) -> Iterator[GeneratedProbe]:
+        """Yield the probes that cover a variant's goals.
 
-        The goal of a probe that gives way is still open, so it comes again.
+        Where exceptions keep killing its server, the goals first go to one that recovers, to learn what to keep out.
+        Those that it serves are then sent to a stock server too.
         """
-        server = axes.point_at(self._job.scenario, self._state.variants[variant]).server
-        for probe in probes:
-            space = self._space(variant)
-            is_fresh = self._job.scenario.fresh or self._runner.would_be_first(server)
-            yield (space and is_fresh and generator.opening(space, self._known(variant))) or probe
+        known = self._known(variant)
+        for probe in generator.covering(space, self._seed, known):
+            if self._explores(variant, space, explore_until):
+                yield replace(probe, recovers=True)
+            elif known.hinted:
+                break
+            else:
+                yield self._opening(variant) or probe
+        if known.hinted:
+            known.reopen_hinted()
+            yield from self._covering(variant, space, explore_until)
+
+    def _explores(self, variant: int, space: Space, until: float | None) -> bool:
+        """Return True if a variant's next goal should go to a server that recovers. None does after `until`."""
+        if self._state.exceptions[variant] < _EXCEPTIONS_TO_EXPLORE or self._known(variant).is_explored:
+            return False
+        if self._job.scenario.fresh or self._runner.has_stock_server or (until and timing.now() > until):
+            return False
+        return self._runner.budget.has_boots(2) and self._runner.can_recover(space.point([{}]))
+
+    def _opening(self, variant: int) -> GeneratedProbe | None:
+        """Return a boot's own first request if the next probe would be a stock server's first, and otherwise None.
+
+        The goal of a probe that gives way to it is still open, so it comes again.
+        """
+        space = self._space(variant)
+        is_fresh = self._job.scenario.fresh or self._runner.would_be_first(self._server(variant))
+        return generator.opening(space, self._known(variant)) if space and is_fresh else None
+
+    def _server(self, variant: int) -> Server:
+        return axes.point_at(self._job.scenario, self._state.variants[variant]).server
 
     def _boot_for_limits(self, variant: int) -> bool:
         """Boot a variant's server, unless one has come up before, to learn its limits. Return True if they are known.
@@ -182,12 +213,13 @@ class Hunter:
         A boot that fails is tried a few times, and the reason is kept for the report. It is not tried again while a
         failure waits for triage, or once the variant has a known bug.
         """
-        server = axes.point_at(self._job.scenario, self._state.variants[variant]).server
+        server = self._server(variant)
         for _ in range(MOST_WASTED):
             if self._space(variant) or self._state.waiting or self._state.known[variant, True].triggers:
                 break
             # This empty probe is not sent. The journal keeps with each boot the probe that it was started for.
             probe = self._for_journal(variant, GeneratedProbe(features=[], parts=[{}]))
+            self._runner.expect([server] * self._runner.room)
             if not self._runner.start_server(server, probe, fresh=False):
                 failed = self._runner.state.ended_probes[-1]
                 self._trouble[variant] = failed.failure.message if failed.failure else failed.outcome.detail
@@ -243,6 +275,7 @@ class Hunter:
             seed=self._seed * _SEEDS_APART + self._state.probes,
             traffic=traffic_of(probe.parts),
             features=probe.features,
+            recovers=probe.recovers,
             purpose=Purpose.REPEAT,
             followup="hunting",
             sequence="hunt",
@@ -257,7 +290,9 @@ class Hunter:
         assert space is not None
         probe = self._for_journal(variant, generated).model_copy(update=fields)
         fresh = self._job.scenario.fresh and probe.purpose != Purpose.WITNESS
-        ended = self._runner.send(space.point(generated.parts), probe, fresh=fresh)
+        point = space.point(generated.parts)
+        self._runner.expect([point.server] * self._runner.room)  # any probe may kill its server
+        ended = self._runner.send(point, probe, fresh=fresh)
         if timing.now() - self._coverage_shown_at > _COUNTING_SECONDS:
             self._coverage_shown_at = timing.now()
             self._show_coverage(variant)
@@ -268,28 +303,9 @@ class Hunter:
         so_far = self.coverage(variant)
         bugs = sum(find.fate == Fate.BUG for find in self._state.finds.values())
         covered = f"{count_of(so_far.covered, 'combination')} covered and {so_far.not_reached} to go"
+        if explored := len(self._known(variant).hinted):
+            covered += f", {explored} of them served by a changed server"
         self._runner.say(f"hunting: {covered}, {count_of(self._state.requests, 'request')}, {count_of(bugs, 'bug')}")
-
-    def _triage(self) -> bool:
-        """Decide of each waiting failure whether it repeats an earlier bug, and reduce it if it does not.
-
-        Return True if none is left waiting, and False if a reduced one now needs a run of its own.
-        """
-        while (find := self._state.waiting) and find.fate != Fate.REDUCED:
-            if find.failure.symptom == Symptom.HOST_RESET and not self._job.options.risk_host_reset:
-                raise UntestableError(
-                    "the host rebooted during the hunt, and going on may reboot it again", cure="--resume --yes goes on"
-                )
-            earlier = [other for other in self._state.finds.values() if other.number < find.number]
-            self.record(as_repeat(find, earlier) or self._reduce(find, earlier))
-        return self._state.waiting is None
-
-    def _reduce(self, find: Find, earlier: Sequence[Find]) -> Find:
-        """Reduce a failure on a share of the budget, and return the find with its fate."""
-        lead_up = self._state.lead_ups[find.number]  # the last probes of its boot, ending with the one that failed
-        space = self._space(lead_up[-1].variant)
-        largest = {"prompt_tokens": space.limits.served, "concurrency": space.largest_batch} if space else {}
-        return Triage(self._runner, self._job, find, lead_up, largest).run(earlier, _TO_REDUCE)
 
     def coverage(self, variant: int) -> Coverage:
         """Return how many of a variant's goals are covered so far, or why its server never came up."""

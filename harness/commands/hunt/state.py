@@ -1,6 +1,8 @@
 """What a hunt's probes and failures add up to. It keeps no probe but the last few, so its memory stays flat."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any
 
 from harness.commands.hunt import triggers
@@ -9,7 +11,7 @@ from harness.commands.hunt.space import PLAIN, goals_of
 from harness.journal.state import EndedProbe
 from harness.records import compared, events
 from harness.records.compared import Compared
-from harness.records.hunt import Fate, Find
+from harness.records.hunt import Fate, Find, Trigger
 from harness.records.looked import Looked, in_all
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Purpose
@@ -33,19 +35,24 @@ class HuntState:
         self.passes: dict[int, dict[tuple[bool, bool], dict[int, _Pass]]] = defaultdict(lambda: defaultdict(dict))
         self.finds: dict[int, Find] = {}
         self.lead_ups: dict[int, list[events.Probe]] = {}  # by find: its boot's last probes, ending with its own
-        self._triaged = 0  # how many of the finds have their final fate
+        self.exceptions: Counter[int] = Counter()  # by variant: the stock servers that one in the step has killed
+        self._waiting: set[int] = set()  # the finds that need a triage
+        self._known_of: dict[int, Known] = {}  # by find
         self._recent: deque[events.Probe] = deque(maxlen=_REMEMBERED)  # the last probes of the present boot
         self._boot: int | None = None  # the number of that boot
 
     @property
-    def all_waiting(self) -> list[Find]:
-        """The failures that have not been triaged to their end. They are triaged in order."""
-        return [self.finds[number] for number in range(self._triaged + 1, len(self.finds) + 1)]
+    def waiting(self) -> Find | None:
+        """The first failure that needs a triage."""
+        return self.finds[min(self._waiting)] if self._waiting else None
+
+    def waits(self, find: Find) -> bool:
+        return find.number in self._waiting
 
     @property
-    def waiting(self) -> Find | None:
-        """The first failure that has not been triaged to its end."""
-        return next(iter(self.all_waiting), None)
+    def reduced(self) -> list[Find]:
+        """The failures that wait for a run of their own."""
+        return [find for find in self.finds.values() if find.fate == Fate.REDUCED]
 
     def probe_ended(self, ended: EndedProbe) -> None:
         """Count a probe of the hunt, and note what it showed.
@@ -64,31 +71,42 @@ class HuntState:
         self._boot, self.probes, self.last_variant = boot, self.probes + 1, probe.variant
         if was_sent:
             self._recent.append(probe)
-            known.opened.update(*probe.features if ended.fresh else ())
-            self.looked[probe.variant] = in_all([self.looked.get(probe.variant), outcome.looked])
             self.requests, self.seconds = self.requests + _requests_in(probe.traffic), self.seconds + outcome.seconds
-        if outcome.failure:
+        if was_sent and not probe.recovers:
+            self._note_stock(ended, known)
+        if outcome.failure and (was_sent or not probe.recovers):  # a changed server that does not come up is no bug
             number = len(self.finds) + 1
             self.finds[number] = Find(
                 number=number,
                 variant=self.variants[probe.variant],
                 boot=boot,
                 first=was_sent and ended.fresh,
+                is_hint=probe.recovers,
                 requests=self.requests,
                 probing_seconds=round(self.seconds, 1),
                 traffic=probe.traffic,
                 failure=outcome.failure,
             )
-            self.lead_ups[number] = list(self._recent) or [probe]
+            self.lead_ups[number], self._known_of[number] = list(self._recent) or [probe], known
+            self._waiting.add(number)
         elif outcome.status == Status.PASS:
-            known.note_served(probe.features)
-            self._note_pass(probe, outcome)
+            known.note_served(probe.features, is_hint=probe.recovers)
         elif was_sent and (outcome.status == Status.REJECTED or outcome.lasting):
             # A witness is a plain request. If one was served before, the server has changed, and no option is at fault.
             if probe.purpose == Purpose.WITNESS and PLAIN in known.covered:
                 known.stopped_serving = outcome.detail
             known.note_rejected(probe.features, outcome.detail, is_refusal=outcome.refusal is not None)
             self._recent.pop()  # a rejected probe is left out of the lead-up to a later failure
+
+    def _note_stock(self, ended: EndedProbe, known: Known) -> None:
+        """Note what only a stock server can show: first requests, what was checked, and the deaths that cost a boot."""
+        probe, outcome = ended.probe, ended.outcome
+        known.reopen_hinted()
+        known.opened.update(*probe.features if ended.fresh else ())
+        self.looked[probe.variant] = in_all([self.looked.get(probe.variant), outcome.looked])
+        self.exceptions[probe.variant] += outcome.recoverable
+        if outcome.status == Status.PASS:
+            self._note_pass(probe, outcome)
 
     def _note_pass(self, probe: events.Probe, outcome: Outcome) -> None:
         """Count what a passing probe compared. If it is plain enough to be sampled, keep it for that."""
@@ -105,26 +123,26 @@ class HuntState:
         )
 
     def find_triaged(self, find: Find) -> None:
-        """Store a find's fate. Once that is final, use it to steer the rest of the hunt.
+        """Store a find's fate, and use it to steer the rest of the hunt.
 
         Its trigger, which is the traffic that sets it off, is kept out from now on, unless the server survives the
         error. If no trigger explains the failing probe, each of the probe's goals is tried alone, and is given up if it
         is in such a probe again.
         """
-        self.finds[find.number] = find
-        # A reduced find still waits for its own run. One whose lead-up is gone has been dealt with below.
-        if find.fate == Fate.REDUCED or find.number not in self.lead_ups:
+        number, before = find.number, self.finds[find.number]
+        was_steered_by = not self.waits(find) and not (before.fate == Fate.REDUCED and find.trigger is None)
+        self.finds[number] = find
+        self._waiting = self._waiting | {number} if find.fate == Fate.REOPENED else self._waiting - {number}
+        known, probe = self._known_of[number], self.lead_ups[number][-1]
+        here = [each for each in self.finds.values() if each.trigger and self._known_of[each.number] is known]
+        known.harmless = _triggers_of(filter(_is_harmless, here))
+        known.triggers = _triggers_of(filterfalse(_is_harmless, here))
+        if find.fate == Fate.REPEAT:  # there may be thousands
+            self.lead_ups[number] = [probe]
+        if was_steered_by or find.fate == Fate.REOPENED:
             return
-        self._triaged += 1
-        probe = self.lead_ups.pop(find.number)[-1]
-        known = self._known_at(probe)
         is_explained = find.trigger and triggers.matches(find.trigger, parts_in(find.traffic))
-        # A trigger with no options and no sizes matches every request, so it never counts as harmless.
-        is_harmless = find.trigger and not find.failure.fatal and (any(find.trigger.options) or find.trigger.sizes)
-        trigger_list = known.harmless if is_harmless else known.triggers
-        if find.trigger and find.trigger not in trigger_list:
-            trigger_list.append(find.trigger)
-        if is_explained and is_harmless:
+        if is_explained and _is_harmless(find):
             known.note_survived(probe.features)
         elif probe.features and not is_explained:
             goals = goals_of(probe.features) - known.covered
@@ -135,6 +153,15 @@ class HuntState:
     def _known_at(self, probe: events.Probe) -> Known:
         """Return what is known of a probe's variant, for the kind of request that it has: text or embeddings."""
         return self.known[probe.variant, parts_in(probe.traffic or {})[0].get("api") != "embeddings"]
+
+
+def _is_harmless(find: Find) -> bool:
+    """Return True if a find's traffic may be sent again. A trigger that matches every request never counts as that."""
+    return bool(find.trigger and not find.failure.fatal and (any(find.trigger.options) or find.trigger.sizes))
+
+
+def _triggers_of(finds: Iterable[Find]) -> list[Trigger]:
+    return list({repr(find.trigger): find.trigger for find in finds if find.trigger}.values())
 
 
 def parts_in(traffic: dict[str, Any]) -> list[dict[str, Any]]:

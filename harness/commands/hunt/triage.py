@@ -1,11 +1,12 @@
 """Triage: whether a failure is a known bug and, if not, the smallest traffic that has it and the number to bisect."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import chain, count
 from typing import Any
 
 from harness.base import folders
-from harness.base.terms import Conclusion, Likeness, Symptom
+from harness.base.terms import Likeness, Symptom
 from harness.commands.hunt import triggers
 from harness.commands.hunt.options import Settings
 from harness.commands.hunt.space import point_with
@@ -23,7 +24,7 @@ from harness.records import events
 from harness.records.failure import Failure
 from harness.records.followups import Effect, Reduction
 from harness.records.hunt import Fate, Find, Span, Trigger
-from harness.records.result import Finding, SavedProbe
+from harness.records.result import SavedProbe
 from harness.runner.budget import Share
 from harness.runner.options import Job
 from harness.runner.runner import Runner
@@ -82,6 +83,7 @@ class Triage:
         saved = SavedProbe(position=0, value=None, seed=recent[-1].seed)  # a hunt has no ladder
         case = single_case(recent[-1].variant, find.failure, saved, trials=_SENDS_PER_CASE, boots=self._boots)
         self._tester = Tester(runner, Retester(runner, job.scenario, case), self._first_case, checks_between=1)
+        self._explores = False  # on a server that outlives the failure
         self._free_tries = self._count_free_tries()
         self._reproduced = find.failure.symptom == Symptom.BOOT  # a failure at boot has no traffic to reduce
         self._must_come_first = False
@@ -99,21 +101,30 @@ class Triage:
         # Only a failure at boot counts as reproduced already, and it has no traffic to reduce. `_reduce` sets the flag.
         complete = self._reproduced or self._runner.budget.finishes_within(share, self._reduce)
         if not self._reproduced:
-            return self._find.model_copy(update={"fate": Fate.NOT_REPRODUCED, "retried_on": self._later_boots()})
+            fate = Fate.NOT_REPRODUCED if complete else Fate.NOT_TRIED
+            return self._find.model_copy(update={"fate": fate, "retried_on": self._later_boots()})
         failure, trigger = self._tester.failure_after(), self._trigger()
-        find = self._find.model_copy(update={"failure": failure, "trigger": trigger})
+        if trigger and self._explores and complete:  # its edge is exact already
+            trigger = triggers.by_length(trigger, self._tester.best.point.request.generated)
+        seen = {"failure": failure, "trigger": trigger, "is_hint": self._find.is_hint and self._explores}
+        find = self._find.model_copy(update=seen)
         alike = [old for old in earlier if old.bug and Bug(old.failure).may_be(failure)]
         for old in alike:
             # Where the logs cannot tell whether it is the same bug, the triggers do.
             if Bug(old.failure).is_shown_in(failure, same_place=_needs_of(old.trigger) == _needs_of(trigger)):
                 return find.model_copy(update={"fate": Fate.REPEAT, "bug": old.bug})
-        name = _bug_name(failure, {old.bug for old in earlier})
+        name = self._find.bug or _bug_name(failure, {old.bug for old in earlier})
+        scenario, is_hinted = self._scenario(name, failure), any(step.is_hint for step in self._tester.steps())
+        is_settled = (self._explores and complete) or scenario.axis in {None, K}
         new_bug = {
             "fate": Fate.REDUCED,
             "bug": name,
             "like": alike[0].bug if alike else None,
-            "scenario": as_data(self._scenario(name, failure)),
-            "reduction": self._reduction(complete=complete),
+            "scenario": as_data(scenario),
+            "reduction": self._reduction([] if is_hinted else self._needs_options, complete=complete),
+            "explored": self._explores,
+            "hinted_options": self._needs_options if is_hinted else [],
+            "can_wait": is_settled and trigger is not None,
         }
         return find.model_copy(update=new_bug)
 
@@ -123,20 +134,29 @@ class Triage:
         Each probe is taken to last as long as the one that failed.
         """
         state = self._runner.state
-        seconds = 0.0  # a hang lasts until its timeout, which says nothing of a pass
-        if self._find.failure.symptom != Symptom.HANG:
-            seconds = state.sequences[self._recent[-1].sequence][-1].outcome.cost
+        failed = next(
+            each for each in reversed(state.sequences[self._recent[-1].sequence]) if each.probe == self._recent[-1]
+        )
+        # A hang lasts until its timeout, which says nothing of a pass.
+        seconds = 0 if self._find.failure.symptom == Symptom.HANG else failed.outcome.cost
         probes_in_a_test = _SENDS_PER_CASE + 1  # with one to see that the server lives
         return free_tries(seconds * probes_in_a_test, state.boot_seconds)
 
     def _later_boots(self) -> int:
-        """Count the boots after the failure's own that have been sent a probe."""
-        probed_boots = {ended.boot or 0 for ended in self._runner.state.ended_probes if ended.number}
+        """Count the stock boots after the failure's own that have been sent a probe."""
+        sent = (ended for ended in self._runner.state.ended_probes if ended.number and not ended.probe.recovers)
+        probed_boots = {ended.boot or 0 for ended in sent}
         return sum(boot > (self._find.boot or 0) for boot in probed_boots)
 
     def _reduce(self) -> None:
-        """See the failure again, make its traffic smaller, and find out which of its numbers matter."""
-        self._reproduced = self._fails_again()
+        """See the failure again, make its traffic smaller, and find out which of its numbers matter.
+
+        That is done on a server that outlives the failure, if there is one and the failure comes again there.
+        """
+        if not self._find.was_misled and self._tester.explore():
+            self._explores = self._reproduced = self._fails_again()
+            self._tester.explore(cheaply=self._explores)
+        self._reproduced = self._reproduced or self._fails_again()
         if not self._reproduced:
             return
         self._must_come_first = self._find.first and self._is_disarmed()
@@ -148,6 +168,7 @@ class Triage:
         traffic.fewer_options(reducer)
         self._needs_options = traffic.reduce_traffic(reducer)
         self._try_lower_values()
+        self._find_the_edge()
         self._try_larger_values()
 
     def _fails_again(self) -> bool:
@@ -187,6 +208,20 @@ class Triage:
             if self._tester.test(f"{name} {lower}", self._best_with(name, lower)).effect == Effect.SERVED:
                 self._served_at[name] = lower
         self._lower_values_tried = True
+
+    def _find_the_edge(self) -> None:
+        """Lower the number that the bug's own run will bisect to its first failing value, while that costs no boot."""
+        if not (self._explores and self._served_at):
+            return
+        name, served_at = next(iter(self._served_at.items()))
+
+        def fails_at(value: int) -> bool:
+            if not self._tester.explore():
+                return False
+            return self._tester.test(f"{name} {value}", self._best_with(name, value)).effect == Effect.SAME_FAILURE
+
+        # The index is not needed: each case that fails becomes the best.
+        bisect_left(range(served_at + 1, _traffic_numbers(self._tester.best.point).get(name, 0)), True, key=fails_at)
 
     def _try_larger_values(self) -> None:
         """Find the numbers of the traffic for which larger values fail too, and add their names to `_open_ended`.
@@ -296,7 +331,7 @@ class Triage:
         k = point.server.k
         return {K: [0, k]} if k and not self._job.options.attached else {}
 
-    def _reduction(self, *, complete: bool) -> Reduction:
+    def _reduction(self, needs_options: list[str], *, complete: bool) -> Reduction:
         """Return the record of how the smallest case was reached. `complete` is False if the budget ended first.
 
         Only the traffic was reduced, so the sizes before and after differ in the prompt's length alone.
@@ -308,12 +343,24 @@ class Triage:
             before=size.model_copy(update={"prompt_tokens": self._first_case.longest_prompt}),
             after=size,
             steps=steps,
-            needs_options=self._needs_options,
+            needs_options=needs_options,
             needs_settings=[],
             boots=len({step.boot for step in steps}),
             complete=complete,
             hunted=True,
         )
+
+
+def options_needed_on_stock(runner: Runner, job: Job, find: Find, variant: int) -> list[str]:
+    """Return those of a reduced find's `hinted_options` without which the live stock server serves its case."""
+    scenario = Scenario.model_validate(find.scenario)
+    failing = axes.point_at(scenario, {axis: rungs[-1] for axis, rungs in scenario.ladder.items()})
+    # The journal has the scenario with its secrets masked, so the server comes from the hunt's own.
+    failing = failing.model_copy(update={"server": axes.point_at(job.scenario, find.variant).server})
+    saved = SavedProbe(position=0, value=None, seed=find.number)
+    case = single_case(variant, find.failure, saved, trials=_SENDS_PER_CASE, boots=1)
+    tester = Tester(runner, Retester(runner, job.scenario, case), Candidate(failing))
+    return traffic.still_needed(Reducer(tester), find.hinted_options)
 
 
 def _traffic_numbers(point: Point) -> dict[str, int]:
@@ -357,27 +404,6 @@ def _needs_of(trigger: Trigger | None) -> tuple[Any, set[str]] | None:
     if trigger is None:
         return None
     return trigger.options, {"prompt_tokens" if name == "length" else name for name in trigger.sizes}
-
-
-def with_boundary(trigger: Trigger | None, finding: Finding, scenario: Scenario) -> Trigger | None:
-    """Return a bug's trigger, corrected by the `finding` of the bug's own run, which bisected one of its sizes.
-
-    That size's range now starts at the first failing value, or at the ladder's first rung if every value failed. If all
-    longer prompts fail too, a shorter prompt could reach that length while it generates. So the ranges of the prompt
-    and the output are then replaced by one for `length`, which is their sum.
-    """
-    if trigger is None:
-        return None
-    sizes = dict(trigger.sizes)
-    # Where the small values fail, `fails_at` is where the failing range ends, so it is no start.
-    has_boundary = finding.conclusion in {Conclusion.BOUNDARY, Conclusion.BAND} and not finding.small_values_fail
-    if (has_boundary or finding.conclusion == Conclusion.ALWAYS_FAILS) and finding.axis and finding.axis in sizes:
-        low = finding.fails_at if has_boundary else scenario.ladder[finding.axis][0]
-        sizes[finding.axis] = sizes[finding.axis].model_copy(update={"low": low})
-    if (prompt_span := sizes.get("prompt_tokens")) and prompt_span.high is None:
-        others = {name: span for name, span in sizes.items() if name not in {"prompt_tokens", "max_tokens"}}
-        sizes = others | {"length": Span(low=prompt_span.low + scenario.request.generated)}
-    return trigger.model_copy(update={"sizes": sizes})
 
 
 def _bug_name(failure: Failure, taken: set[str | None]) -> str:

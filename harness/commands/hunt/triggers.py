@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from itertools import permutations
 from math import gcd
 
+from harness.base.terms import Conclusion
 from harness.commands.hunt.options import Settings
 from harness.records.hunt import Span, Trigger
-from harness.scenario.schema import Point
+from harness.records.result import Finding
+from harness.scenario.schema import Point, Scenario
 from harness.scenario.workload import Request, leaves
 
 _DEFAULTS = Request().model_dump(mode="json") | {"api": "completions"}
@@ -114,3 +116,34 @@ def _grown(span: Span, value: int) -> Span:
     return span.model_copy(
         update={"seen": seen, "low": min(span.low, value), "high": max(span.high, 2 * value - span.low)}
     )
+
+
+def with_boundary(trigger: Trigger | None, finding: Finding, scenario: Scenario) -> Trigger | None:
+    """Return a bug's trigger, corrected by the `finding` of the bug's own run, which bisected one of its sizes.
+
+    That size's range now starts at the first failing value, or at the ladder's first rung if every value failed.
+    """
+    if trigger is None:
+        return None
+    sizes, axis, generated = dict(trigger.sizes), finding.axis, scenario.request.generated
+    # Where the small values fail, `fails_at` is where the failing range ends, so it is no start.
+    has_boundary = finding.conclusion in {Conclusion.BOUNDARY, Conclusion.BAND} and not finding.small_values_fail
+    if axis and (has_boundary or finding.conclusion == Conclusion.ALWAYS_FAILS):
+        low = finding.fails_at if has_boundary else scenario.ladder[axis][0]
+        if axis in sizes:
+            sizes[axis] = sizes[axis].model_copy(update={"low": low})
+        elif axis == "prompt_tokens" and "length" in sizes:
+            sizes["length"] = Span(low=low + generated)
+    return by_length(trigger.model_copy(update={"sizes": sizes}), generated)
+
+
+def by_length(trigger: Trigger, generated: int) -> Trigger:
+    """Return a trigger with one range for `length`, the sum of the prompt and the output, if all longer prompts fail.
+
+    A shorter prompt could then reach that length while it generates. The bug's own request has `generated` tokens.
+    """
+    prompt_span = trigger.sizes.get("prompt_tokens")
+    if not prompt_span or prompt_span.high is not None:
+        return trigger
+    others = {name: span for name, span in trigger.sizes.items() if name not in {"prompt_tokens", "max_tokens"}}
+    return trigger.model_copy(update={"sizes": others | {"length": Span(low=prompt_span.low + generated)}})

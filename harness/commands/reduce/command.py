@@ -4,7 +4,6 @@ The smaller cases that it tries have a journal of their own, in the folder `tria
 """
 
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from harness.base.errors import UntestableError, UsageError
 from harness.commands.reduce.work import Stage, Work
 from harness.commands.run.command import run_with
 from harness.commands.shared import source_run
+from harness.commands.shared.derived import move_other_run_aside
 from harness.commands.shared.source_run import MASKED
 from harness.journal import journal
 from harness.public.files import FILES
@@ -26,10 +26,10 @@ from harness.report.wording import main_finding
 from harness.runner.budget import Budget, Share
 from harness.runner.options import Job, Options
 from harness.runner.progress import Progress
-from harness.runner.runner import open_runner, redactor_for
+from harness.runner.runner import open_runner
 from harness.runs.summarize import load_run
 from harness.scenario import axes
-from harness.scenario.load import default_variables, load_with, to_yaml
+from harness.scenario.load import default_variables, load_with
 from harness.scenario.schema import Scenario
 
 MOST_BOOTS = 30
@@ -80,7 +80,7 @@ def reduce(
     # The smallest case may have failed only by luck, or through earlier traffic. Then the next larger one is run.
     for stage in work.stages():
         smaller = work.scenario(stage)
-        _move_other_run_aside(folder, smaller)
+        move_other_run_aside(folder, smaller)
         hint = (_hint_from(finding, stage),)
         # With this tolerance nothing between the two sides is bisected. No variable of this shell joins the launch.
         confirming = replace(options, tolerance=_gap(stage), earlier=hint, inherits=False)
@@ -140,22 +140,6 @@ def _boots_to_confirm(finding: Finding, case: Case) -> int:
     if finding.shrunk and not (finding.shrunk.generated and finding.shrunk.generated.fails_alike):
         boots += 1  # the case still replays captured requests, and the confirming run shrinks those again
     return boots
-
-
-def _move_other_run_aside(folder: Path, scenario: Scenario) -> None:
-    """Make `folder` ready for a run of `scenario`. If it holds a run of another one, move that into `trials`.
-
-    A folder with an empty journal, or with a run of this same scenario, is left as it is.
-    """
-    if not (folder / journal.NAME).stat().st_size:
-        return
-    saved = folder / "scenario.yaml"
-    if saved.is_file() and saved.read_bytes() == to_yaml(scenario, redactor_for(scenario)).encode():
-        return
-    new_home = folders.new("run", folder / TRIALS)
-    for name in (journal.NAME, *FILES, "shrunk.jsonl"):
-        if (folder / name).exists():
-            shutil.move(folder / name, new_home)
 
 
 def _gap(stage: Stage) -> int:

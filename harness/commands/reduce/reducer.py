@@ -55,6 +55,10 @@ class Reducer:
         """Test one case. If it stands, by failing as the same bug, make it the best case and return True."""
         return self._tester.test(label, candidate).effect == Effect.SAME_FAILURE
 
+    def is_served(self, label: str, candidate: Candidate | None) -> bool:
+        """Test one case, and return True if it is served. If it stands, it becomes the best case."""
+        return self._tester.test(label, candidate).effect == Effect.SERVED
+
     def until_trusted(self, one_pass: Callable[["Reducer"], None]) -> None:
         """Run a pass that reduces the traffic, and run it again on a new server if its result cannot be trusted.
 

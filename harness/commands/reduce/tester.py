@@ -82,10 +82,28 @@ class Tester:
         # A `Setting` is the saved record of one test: its label and its result.
         self.tried.append((candidate, Setting(name=label, **dict(result))))
         if result.effect == Effect.SAME_FAILURE:
-            self.best, self._proven = candidate, True
-        elif not self._proven:  # nothing has failed here yet, so check that the original case does
+            self.best = candidate
+            self._proven |= not result.is_hint
+        elif not (self._proven or result.is_hint):  # nothing has failed here yet, so check that the original case does
             self._require_failure()
         return result
+
+    def explore(self, *, cheaply: bool = True) -> bool:
+        """From now on, test on a server that outlives the failure if `cheaply`, and there is one. Return True if so."""
+        self._retester.explores = cheaply and not self.needs_fresh and self._retester.has_shortcut(self.best.point)
+        return self._retester.explores
+
+    def confirm_or_go_back(self, to: Candidate, tests: int) -> bool:
+        """Return True if the best case fails on a new stock server, or if no test after the first `tests` was kept.
+
+        Otherwise forget those tests, and make `to` the best case again.
+        """
+        if self.best == to or self.fails_again(self.best, self._retester.case.trials, self._retester.case.boots):
+            self._proven |= self.best != to
+            return True
+        self.best = to
+        del self.tried[tests:]
+        return False
 
     def expect(self, candidates: Iterable[Candidate]) -> None:
         """Say which cases may be tested after the next one, so that their servers can boot meanwhile."""
@@ -113,7 +131,8 @@ class Tester:
         It then becomes the best case.
         """
         retester = self._retester.with_case(trials=times)
-        result = self._send("on a new server", candidate.point, fresh=True, boots=boots, retester=retester)
+        label = "once more" if retester.explores else "on a new server"
+        result = self._send(label, candidate.point, fresh=True, boots=boots, retester=retester)
         if result.effect == Effect.SAME_FAILURE:
             self.best = candidate
         return result.effect == Effect.SAME_FAILURE
@@ -204,6 +223,7 @@ class Tester:
         if result.effect == Effect.SAME_FAILURE and not result.fresh:
             result = self._send(label, point, fresh=True, retester=retester)
             self.needs_fresh = result.effect != Effect.SAME_FAILURE  # if so, earlier traffic caused that failure
+            self._retester.explores &= not self.needs_fresh
         return result
 
     def _check_passing_side(self, label: str, candidate: Candidate, passing: Point, *, fresh: bool) -> Retest | None:
@@ -261,7 +281,7 @@ class Tester:
         if result.effect != Effect.SAME_FAILURE:
             seen = one_line(result.failure) if result.failure else result.detail or "its request is served"
             raise UntestableError(f"the failure of the run does not come again here: {seen}")
-        self._proven = True
+        self._proven = not result.is_hint
 
     def _send(
         self, label: str, point: Point, *, fresh: bool, boots: int = 1, retester: Retester | None = None

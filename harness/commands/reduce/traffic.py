@@ -26,6 +26,14 @@ def reduce_traffic(reducer: Reducer) -> list[str]:
     return list(dict.fromkeys(map(_name, needed)))
 
 
+def still_needed(reducer: Reducer, names: Sequence[str]) -> list[str]:
+    """Test the best case without each of these options. Return those without which it is served."""
+    start = reducer.best
+    places = [place for place in _options(reducer) if _name(place) in names]
+    needed = (place for place in places if reducer.is_served(f"without {_name(place)}", start.changed({}, [place])))
+    return list(dict.fromkeys(map(_name, needed)))
+
+
 def _all_passes(reducer: Reducer) -> None:
     fewer_parts(reducer)
     _smaller_numbers(reducer)

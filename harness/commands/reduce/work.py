@@ -87,12 +87,27 @@ class Work:
         self._reducer.together([*model.steps(), self._limits.at_the_edge, self._limits.fit_length])
 
     def _less_traffic(self) -> None:
-        """Send less: fewer lines of a replayed file, and then fewer parts, smaller numbers and fewer options."""
+        """Send less, on a server that outlives the failure if there is one. If stock disagrees, begin again."""
+        tester = self._tester
+        start, tests = tester.best, len(tester.tried)
+        if tester.explore():
+            try:
+                needed = self._traffic_passes()
+            finally:
+                tester.explore(cheaply=False)
+            needed = traffic.still_needed(self._reducer, needed)  # first, since passes leave the server up
+            if tester.confirm_or_go_back(start, tests):
+                self._needs_options = needed
+                return
+        self._needs_options = self._traffic_passes()
+
+    def _traffic_passes(self) -> list[str]:
+        """Try fewer lines of a replayed file, and then fewer parts, numbers and options. Return the options needed."""
         shrunk = self._finding.shrunk  # the fewest lines that the original run found, if it replayed a file
         if not (shrunk and shrunk.smallest):  # `smallest` is False if that search ran out of boots
             replay.fewest_lines(self._reducer)
         replay.write_out(self._reducer, shrunk)
-        self._needs_options = traffic.reduce_traffic(self._reducer)
+        return traffic.reduce_traffic(self._reducer)
 
     def _fewer_settings(self) -> None:
         """Drop the flags and variables that the failure does not need, and note those that it does."""

@@ -1,7 +1,7 @@
 """Tries a known failure again with other settings. Diagnosing, reducing and verifying are built on it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -27,11 +27,19 @@ class Retester:
     _runner: Runner
     scenario: Scenario
     case: Case
+    explores: bool = False  # it takes a shortcut where there is one, so a stock boot must confirm what it finds
     _points: dict[str, Point] = field(default_factory=dict)  # each is asked for often, and is slow to validate
 
     def with_case(self, **fields: Any) -> "Retester":
         """Return a retester whose case has other values in these fields."""
-        return Retester(self._runner, self.scenario, self.case.model_copy(update=fields))
+        return Retester(self._runner, self.scenario, self.case.model_copy(update=fields), self.explores)
+
+    def has_shortcut(self, point: Point) -> bool:
+        """Return True if a failure need not cost a boot: the server lives through it, or can be changed to."""
+        case = self.case
+        if case.needs_fresh or self.scenario.fresh:
+            return False
+        return not case.failure.fatal or (case.failure.is_recoverable and self._runner.can_recover(point))
 
     def point(self, saved: SavedProbe, changes: Changes) -> Point:
         """Return the point (the server and the traffic) of a saved probe, with `changes` to its settings.
@@ -113,11 +121,19 @@ class Retester:
     def send(
         self, label: str, probes: Sequence[SavedProbe], changes: Changes, *, fresh: bool, repetition: int = 0
     ) -> list[EndedProbe]:
-        """Send saved probes to one server with changed settings, up to the first that does not pass."""
+        """Send saved probes to one server with changed settings, up to the first that does not pass.
+
+        If it explores, and that puts the server's recovery in doubt, they are sent again to a stock server.
+        """
         points = [(saved, self.point(saved, changes)) for saved in probes]
-        return sequences.send(
-            self._runner, sequences.ProbeSequence(label, self.case.variant, points, fresh, repetition)
-        )
+        runner, (_, point) = self._runner, points[-1]
+        sequence = sequences.ProbeSequence(label, self.case.variant, points, fresh, repetition)
+        if self.explores and self.has_shortcut(point):
+            recovers = self.case.failure.fatal or runner.has_recovering_server
+            ended = sequences.send(runner, replace(sequence, explores=True, recovers=recovers))
+            if not ended[-1].puts_recovery_in_doubt:
+                return ended
+        return sequences.send(runner, sequence)
 
     def judge(self, ended: Sequence[EndedProbe], served: int, boots: int = 1) -> Retest:
         """Return what a sequence of probes showed, by comparing how its last probe ended with the case's failure.
@@ -153,6 +169,7 @@ class Retester:
             refusal=last.outcome.refusal,
             detail=detail,
             boot=last.boot,
+            is_hint=last.probe.recovers,
             fresh=ended[0].fresh,
             counted=counts_of(ended),
         )

@@ -29,6 +29,8 @@ class ProbeSequence:
     fresh: bool  # the first probe needs a server that has served nothing
     repetition: int = 0  # tells apart sequences that are otherwise the same
     is_sample: bool = False
+    explores: bool = False  # its outcome is only a hint, so it takes the live server even where it asks for a fresh one
+    recovers: bool = False  # that server is one that goes on after an exception
 
 
 def send(runner: Runner, sequence: ProbeSequence) -> list[EndedProbe]:
@@ -68,8 +70,9 @@ def send_once(runner: Runner, sequence: ProbeSequence, key: str = "") -> list[En
             followup=sequence.label,
             sequence=key,
             is_sample=sequence.is_sample,
+            recovers=sequence.recovers,
         )
-        ended.append(runner.send(point, probe, fresh=sequence.fresh and not ended))
+        ended.append(runner.send(point, probe, fresh=sequence.fresh and not (ended or sequence.explores)))
         if ended[-1].outcome.status != Status.PASS:
             break
     return ended
@@ -88,7 +91,8 @@ def _axis_value_sent(runner: Runner, saved: SavedProbe, point: Point) -> Any:
 def _key(runner: Runner, sequence: ProbeSequence) -> str:
     """Return the hash under which a sequence is journalled. If it changed, resumed runs would repeat their boots."""
     probes = [[point.model_dump(mode="json", exclude_defaults=True), saved.seed] for saved, point in sequence.probes]
-    masked = runner.redactor.data([probes, sequence.fresh, sequence.repetition, sequence.is_sample])
+    way = ["explores"] if sequence.explores else []
+    masked = runner.redactor.data([probes, sequence.fresh, sequence.repetition, sequence.is_sample, *way])
     return hashlib.sha256(json.dumps(masked, sort_keys=True).encode()).hexdigest()[:16]
 
 
