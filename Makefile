@@ -58,6 +58,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.hunt --healthy
 	$(BIN)/python -m benchmarks.real_speed
 	$(BIN)/python -m benchmarks.hunt --real
+	$(BIN)/python -m benchmarks.hunt --whole
 	$(BIN)/python -m benchmarks.sanitizer
 	$(BIN)/python -m benchmarks.sanitizer --first-hit
 	$(BIN)/python -m benchmarks.sanitizer --alarms

@@ -2,6 +2,7 @@
 
 Without arguments both are simulated: the generator's probes are held against each bug's known trigger. With `--real`
 and any of the bugs' names, the hunt runs on real vLLM on the CPU, given only the scenario's `server` block. With
+`--whole` in place of that, it goes on until every pair is covered, and counts the boots for each bug. With
 `--healthy` it hunts on the stand-in, which has no bug, and shows its memory.
 """
 
@@ -15,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import harness
+from benchmarks.figures import line
 from harness.commands import demo
 from harness.commands.hunt import generator
 from harness.commands.hunt.edges import Limits
@@ -88,11 +90,16 @@ def simulated():
         print(f"| `{name}` | {median(ours):g} | {median(theirs):g} | {median(theirs) / median(ours):.2f} |")
 
 
+def server_alone(name, folder):
+    """Return a scenario with only the `server` block of a bug's example."""
+    server, file = harness.load_scenario(examples.find(f"cpu-{name}")).server, folder / "hunt.yaml"
+    file.write_text(json.dumps({"server": server.model_dump(mode="json"), "timeouts": {"stall": STALL}}))
+    return harness.load_scenario(file)
+
+
 def first_hit(name, seed, folder):
     """Hunt until the bug is hit."""
-    function, server = BUGS[name][2], harness.load_scenario(examples.find(f"cpu-{name}")).server
-    file = folder / "hunt.yaml"
-    file.write_text(json.dumps({"server": server.model_dump(mode="json"), "timeouts": {"stall": STALL}}))
+    function = BUGS[name][2]
 
     def stop_at_the_hit(progress):
         if (
@@ -102,7 +109,7 @@ def first_hit(name, seed, folder):
         ):
             raise KeyboardInterrupt
 
-    return harness.hunt(harness.load_scenario(file), out=folder / "hunt", seed=seed, on_progress=stop_at_the_hit)
+    return harness.hunt(server_alone(name, folder), out=folder / "hunt", seed=seed, on_progress=stop_at_the_hit)
 
 
 def healthy():
@@ -133,10 +140,24 @@ def real(names, seeds=REAL_SEEDS):
             if found.exit_status != 130:
                 print(f"| `{name}` | {seed} | not hit in {found.requests} | {found.boots} | | {len(found.bugs)} |")
                 continue
-            hit = found.finds[-1]
-            cells = (f"`{name}`", seed, hit.requests, found.boots, f"{hit.probing_seconds:.0f}", len(found.bugs))
+            hit, others = found.finds[-1], len({find.bug for find in found.finds} - {None})
+            cells = (f"`{name}`", seed, hit.requests, found.boots, f"{hit.probing_seconds:.0f}", others)
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def whole(names):
+    demo.set_up(print)
+    print(
+        "| Server of | Bugs, with the boots of each one's run | Boots in all | For each bug | Minutes |\n|---|---|---|---|---|"
+    )
+    for name in names or [name for name in BUGS if name != "short-draft"]:  # its interpreted kernels take an hour
+        with tempfile.TemporaryDirectory() as folder:
+            found = harness.hunt(server_alone(name, Path(folder)), out=Path(folder, "hunt"), seed=1)
+        bugs = ", ".join(f"`{find.bug}` {find.boots}" for find in found.bugs)
+        each = f"{found.boots / len(found.bugs):.1f}" if found.bugs else ""
+        print(line([f"`{name}`", bugs, found.boots, each, f"{found.wall_seconds / 60:.0f}"]), flush=True)
+
+
 if __name__ == "__main__":
-    {"--real": lambda: real(sys.argv[2:]), "--healthy": healthy, "": simulated}["".join(sys.argv[1:2])]()
+    ways = {"--real": lambda: real(sys.argv[2:]), "--whole": lambda: whole(sys.argv[2:]), "--healthy": healthy}
+    ways.get("".join(sys.argv[1:2]), simulated)()

@@ -9,7 +9,9 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import harness
 from harness.commands import demo
@@ -17,6 +19,7 @@ from harness.models import tiny
 
 # The draft's positions, and k. Only the first limit is a round number.
 DRAFTS = ((512, 15), (700, 7), (900, 3))
+WIDE_DRAFT, WIDE_RUNGS = (3001, 5), "[16, 8000]"  # ten times the range
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Measured:
     boots: int
     seconds: float
     own_seconds: float  # neither booting nor waiting for a reply
+    recoveries: list[float]  # the seconds of each failing probe on a server that recovers, with the check after it
 
     def __str__(self) -> str:
         return f"{self.boots} boots, {self.seconds:.0f} s"
@@ -37,9 +41,12 @@ def measure(folder: Path, fails_at: int, *arguments: str) -> Measured:
     result = harness.load_result(out)
     (finding,) = result.findings
     assert (finding.passes_at, finding.fails_at, finding.confirmed) == (fails_at - 1, fails_at, True), finding
-    events = map(json.loads, (out / "journal.jsonl").read_text().splitlines())
+    events = list(map(json.loads, (out / "journal.jsonl").read_text().splitlines()))
+    recoveries = [end["at"] - sent["at"] for sent, end in pairwise(events) if end.get("outcome", {}).get("recovered")]
     booting = sum(event["seconds"] for event in events if event["event"] == "ready")
-    return Measured(result.boots, seconds, seconds - booting - sum(probe.seconds for probe in result.probe_log))
+    return Measured(
+        result.boots, seconds, seconds - booting - sum(probe.seconds for probe in result.probe_log), recoveries
+    )
 
 
 def main() -> None:
@@ -49,9 +56,10 @@ def main() -> None:
     print("|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder, runs = Path(name), []
-        for positions, k in DRAFTS[:most]:
+        for positions, k in (*DRAFTS, WIDE_DRAFT)[:most]:
             tiny.write_dflash(draft := folder / f"dflash-{positions}", positions)
             case = ("cpu-short-draft", "--set", f"speculative.model={draft}", "--set", f"num_speculative_tokens={k}")
+            case += ("--set", f"ladder.prompt_tokens={WIDE_RUNGS}") if (positions, k) == WIDE_DRAFT else ()
             measure(folder, positions - k, *case)  # so that no strategy pays for the cold first boot
             ways = (("--strategy", "midpoint"), (), ("--no-config-hints",), ("--no-config-hints", "--servers", "2"))
             runs.append([measure(folder, positions - k, *case, *way) for way in ways])
@@ -64,6 +72,10 @@ def main() -> None:
     midpoint, priced, *_ = (sum(run.seconds for run in column) for column in zip(*runs, strict=True))
     own = sum(row[1].own_seconds for row in runs)
     print(f"\nBy length, {midpoint / priced:.1f} times faster in total. The harness's own share: {own / priced:.1%}.")
+    recoveries = [seconds for row in runs for run in row for seconds in run.recoveries]
+    print(
+        f"{len(recoveries)} probes failed on a server that recovers: median {median(recoveries):.2f} s, most {max(recoveries):.2f} s."
+    )
 
 
 if __name__ == "__main__":

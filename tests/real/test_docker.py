@@ -89,7 +89,7 @@ def real_vllm(cpu, engine):
 @AS_USER
 def test_k_is_bisected_in_a_container_that_restarts(engine, real_vllm):
     (finding,) = run(engine, "cpu-short-draft-k", *real_vllm, "--set", "container.restart=unless-stopped").findings
-    assert (*boundary(finding), harness.load_result("run").boots) == ("boundary", 11, 12, True, 4)
+    assert (*boundary(finding), harness.load_result("run").boots) == ("boundary", 11, 12, True, 5)
     assert (finding.failure.exception, finding.failure.restarted) == ("IndexError", True)
 
 

@@ -77,7 +77,8 @@ def test_without_config_hints_the_dump_and_a_sweep_find_it(out):
     chunked = scenario(max_tokens=4, prompt_tokens=[100, 2000], **{"args.max-num-batched-tokens": 192})
     result = harness.run(chunked, out=out, config_hints=False)
     assert (*boundary(result.findings[0]), result.boots) == ("boundary", 493, 494, True, 4)
-    assert [probe.outcome for probe in result.probe_log if probe.purpose == "sweep"] == ["failure"]
+    sweeps = [event["number"] for event in journal(out) if event["event"] == "probe" and event["probe"]["span"]]
+    assert [probe.outcome for probe in result.probe_log if probe.probe in sweeps] == ["failure"]
 
 
 def test_the_refusal_is_a_failure_at_boot_in_vllms_own_words(out):
