@@ -147,9 +147,8 @@ def real(names, seeds=REAL_SEEDS):
 
 def whole(names):
     demo.set_up(print)
-    print(
-        "| Server of | Bugs, with the boots of each one's run | Boots in all | For each bug | Minutes |\n|---|---|---|---|---|"
-    )
+    print("| Server of | Bugs, with the boots of each one's run | Boots in all | For each bug | Minutes |")
+    print("|---|---|---|---|---|")
     for name in names or [name for name in BUGS if name != "short-draft"]:  # its interpreted kernels take an hour
         with tempfile.TemporaryDirectory() as folder:
             found = harness.hunt(server_alone(name, Path(folder)), out=Path(folder, "hunt"), seed=1)

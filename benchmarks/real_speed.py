@@ -73,9 +73,8 @@ def main() -> None:
     own = sum(row[1].own_seconds for row in runs)
     print(f"\nBy length, {midpoint / priced:.1f} times faster in total. The harness's own share: {own / priced:.1%}.")
     recoveries = [seconds for row in runs for run in row for seconds in run.recoveries]
-    print(
-        f"{len(recoveries)} probes failed on a server that recovers: median {median(recoveries):.2f} s, most {max(recoveries):.2f} s."
-    )
+    times = f"median {median(recoveries):.2f} s, most {max(recoveries):.2f} s"
+    print(f"{len(recoveries)} probes failed on a server that recovers: {times}.")
 
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@ import pytest
 
 import harness
 from harness.scenario import examples
-from tests.support import NO_SAMPLE, boundary, journal
+from tests.support import boundary, journal
 
 pytestmark = pytest.mark.usefixtures("cpu")
-WIDE = {"ladder.prompt_tokens": [100, 1500], "checks": NO_SAMPLE}
+WIDE = {"ladder.prompt_tokens": [100, 1500], "checks.consistent": False}
 
 
 def case(name, example, fails_at, mark=pytest.mark.long, **settings):
