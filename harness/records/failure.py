@@ -24,7 +24,8 @@ REQUEST_ID = re.compile(r"\b(?:\w*cmpl|embd|pool|resp|req)[-_](?:[\w-]*\d[\w-]*|
 _LAST_FRAME = re.compile(r'", line \d+,? in .*\n( +(?!File ")\S.*)\n(?: +(?!File ")\S.*\n)*[A-Za-z_]')
 # The failed check of a GPU kernel, or of a compiled CPU kernel.
 _ASSERTION = re.compile(r"\] Assertion `(.*)` failed|kernel, .*?(index out of bounds.*)")
-_IN_A_STEP = re.compile(rf", in (?:{STEP}|worker_busy_loop)$", re.MULTILINE)  # the second is in a rank's own process
+# A frame of the engine's step, or of a worker's part in it, which has a traceback of its own.
+_IN_A_STEP = re.compile(rf", in (?:{STEP}|execute_model|sample_tokens)$", re.MULTILINE)
 _GENERATED_NAME = re.compile(r"\btmp\d+")  # Inductor numbers its variables afresh for each graph
 
 
@@ -169,6 +170,11 @@ class Failure(Cause, frozen=True):
     def fatal(self) -> bool:
         """Return True if the failure leaves the server unable to serve."""
         return self.symptom not in {Symptom.REQUEST_ERROR, Symptom.WRONG_OUTPUT, Symptom.SANITIZER}
+
+    @property
+    def spares_server(self) -> bool:
+        """Return True if the server may take another probe. NaN can stay in its caches, and fail an innocent one."""
+        return not self.fatal and self.kind != Kind.NON_FINITE
 
     @property
     def is_recoverable(self) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from harness.base.terms import Kind
 from harness.records.compared import Compared
 from harness.records.failure import Failure
 from harness.records.looked import Looked
@@ -86,9 +85,9 @@ class Outcome(BaseModel, frozen=True):
 
     @property
     def server_survives(self) -> bool:
-        """True if the server may take another probe. NaN can stay in its caches, and would fail an innocent one."""
+        """True if the server may take another probe."""
         if self.recovered:
             return True
         if self.failure:
-            return not self.failure.fatal and self.failure.kind != Kind.NON_FINITE
+            return self.failure.spares_server
         return self.status != Status.UNTESTABLE

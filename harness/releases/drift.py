@@ -69,9 +69,11 @@ LOG_LINES = (
     "top-p/top-k sampling unavailable",
     "probe_timeout",
 )
-# The functions and classes by which a traceback is read, and those that an exported test calls.
+# The functions and classes by which a traceback is read, and those that an exported test or the recovery calls.
 FUNCTIONS = (
     "run_busy_loop",
+    "_process_engine_step",
+    "_send_error_outputs_to_client",
     "create_engine_config",
     "build_async_engine_client",
     "get_kv_cache_config_from_groups",

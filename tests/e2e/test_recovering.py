@@ -252,6 +252,13 @@ def test_a_resumed_hunt_finishes_what_a_limit_cut_short(rig, hunt, boots):
     assert (result.findings[0].confirmed, list(result.settings["request"]["extra_body"])) == (True, ["echo"])
 
 
+def test_a_bugs_run_is_resumed_although_the_shell_has_added_to_its_launch(rig, hunt, monkeypatch):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
+    hunt(THREE_BUGS[0], max_boots=3)
+    found = hunt(THREE_BUGS[0], resume=True)
+    assert (run_of(found).findings[0].confirmed, list(run_of(found).folder.glob("trials"))) == (True, [])
+
+
 def test_a_resumed_hunt_goes_on_reducing_a_bug_and_keeps_its_first_run(rig, hunt, monkeypatch):
     fault = {"when": "'echo' in body and max_tokens > 1", "log": "type"}
     with monkeypatch.context() as patch:

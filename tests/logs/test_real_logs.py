@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.records.failure import Failure
 
 FIELDS = ("kind", "exception", "function", "message")
 FILES = sorted(Path(__file__).with_name("real").iterdir())
@@ -24,3 +25,17 @@ def test_the_cause_is_the_one_in_the_header(file):
     expected = dict(line.split(": ", 1) for line in header.decode().splitlines() if not line.startswith("#"))
     cause = harness.explain(io.BytesIO(log))
     assert {field: value for field in FIELDS if (value := getattr(cause, field))} == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "in_step"),
+    [
+        ("short-draft-index-error", True),
+        ("top-k-zero", True),
+        ("http-500-from-a-live-engine", False),
+        ("killed-worker", False),
+    ],
+)
+def test_an_exception_in_the_step_is_known_by_the_engines_traceback_or_a_workers(name, in_step):
+    cause = harness.explain(Path(__file__).with_name("real") / f"{name}.log")
+    assert Failure(**dict(cause), symptom="crash").is_recoverable == in_step

@@ -7,7 +7,7 @@ from harness.scenario import examples
 from tests.support import boundary, journal
 
 pytestmark = pytest.mark.usefixtures("cpu")
-WIDE = {"ladder.prompt_tokens": [100, 1500], "checks.consistent": False}
+WIDE = {"ladder.prompt_tokens": [100, 1500], "checks.consistent": False, "expect": []}
 
 
 def case(name, example, fails_at, mark=pytest.mark.long, **settings):
@@ -20,8 +20,14 @@ def case(name, example, fails_at, mark=pytest.mark.long, **settings):
         case("the V2 runner", "cpu-short-draft", 497, pytest.mark.real),
         case("the V1 runner", "cpu-overlong-max-model-len", 510),
         case("two ranks", "cpu-overlong-max-model-len", 510, tensor_parallel_size=2),
-        case("async scheduling", "cpu-short-draft", 497, gpu_paths=True, vllm="0.32.0"),
-        case("an old release", "cpu-overlong-max-model-len", 510, vllm="0.20.0"),
+        case("async scheduling", "cpu-short-draft", 497, gpu_paths=True),
+        case(
+            "an old release",
+            "cpu-overlong-max-model-len",
+            510,
+            vllm="0.20.0",
+            **{"env.VLLM_CPU_OMP_THREADS_BIND": "auto"},
+        ),
     ],
 )
 def test_a_boundary_without_hints_takes_four_boots(tmp_path, example, settings, fails_at):
@@ -30,4 +36,5 @@ def test_a_boundary_without_hints_takes_four_boots(tmp_path, example, settings, 
     assert (*boundary(result.findings[0]), result.boots) == ("boundary", fails_at - 1, fails_at, True, 4)
     outcomes = [event["outcome"] for event in journal(tmp_path / "run") if event["event"] == "outcome"]
     assert sum(each["recovered"] for each in outcomes) >= 3
-    assert "PYTHONPATH" not in result.findings[0].launch
+    assert [boot.boot for boot in result.boot_log if boot.purpose.endswith("recover")] == [2]
+    assert result.findings[0].boot > 2

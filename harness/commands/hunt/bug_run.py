@@ -10,7 +10,7 @@ from harness.commands.run.command import run_with
 from harness.commands.shared.derived import move_other_run_aside
 from harness.records.hunt import BUGS, UNCONFIRMED, Fate, Find
 from harness.runner.budget import SHARE_USED, Budget
-from harness.runner.options import Options
+from harness.runner.options import Job, Options
 from harness.runner.progress import Show
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
@@ -29,9 +29,9 @@ def run_bug(
     server = axes.point_at(hunted, find.variant).server
     scenario = Scenario.model_validate((find.scenario or {}) | {"server": server})
     bug_folder = folder / BUGS / str(find.bug)
-    if move_other_run_aside(bug_folder, scenario):
-        find = _with_run_set_aside(find)
     hinted = replace(options, suspected=_suspected_boundary(find, scenario), earlier=(), nightly=False)
+    if move_other_run_aside(bug_folder, Job(scenario, hinted).scenario):  # which has the shell's variables too
+        find = _with_run_set_aside(find)
     result = run_with(
         scenario, hinted, bug_folder, resume=True, on_progress=show, reduction=find.reduction, budget=share
     )

@@ -1,4 +1,4 @@
-"""Sends a hunt's probes to each variant's server, until one failure needs a run of its own or the hunt is over."""
+"""Sends a hunt's probes to each variant's server, until failures need their own runs or the hunt is over."""
 
 from collections.abc import Iterator
 from dataclasses import replace

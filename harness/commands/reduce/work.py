@@ -87,10 +87,10 @@ class Work:
         self._reducer.together([*model.steps(), self._limits.at_the_edge, self._limits.fit_length])
 
     def _less_traffic(self) -> None:
-        """Send less, on a server that outlives the failure if there is one. If stock disagrees, begin again."""
+        """Send less, on a server that recovers from a crash if there is one. If stock disagrees, begin again."""
         tester = self._tester
         start, tests = tester.best, len(tester.tried)
-        if tester.explore():
+        if self._case.failure.fatal and tester.explore():
             try:
                 needed = self._traffic_passes()
             finally:

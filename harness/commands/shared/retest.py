@@ -39,7 +39,7 @@ class Retester:
         case = self.case
         if case.needs_fresh or self.scenario.fresh:
             return False
-        return not case.failure.fatal or (case.failure.is_recoverable and self._runner.can_recover(point))
+        return case.failure.spares_server or (case.failure.is_recoverable and self._runner.can_recover(point))
 
     def point(self, saved: SavedProbe, changes: Changes) -> Point:
         """Return the point (the server and the traffic) of a saved probe, with `changes` to its settings.
