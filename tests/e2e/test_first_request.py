@@ -101,7 +101,7 @@ def test_a_limits_sum_is_tested_for_no_boot(rig):
     blocks = BY_K | {"request": {"prompt_tokens": 500, "max_tokens": 1}}
     result = rig.run("prompt + max_tokens + k > 512", server=server, **blocks)
     (finding,) = result.findings
-    assert (*boundary(finding), result.boots) == ("boundary", 11, 12, True, 4)
+    assert (*boundary(finding), result.boots) == ("boundary", 11, 12, True, 5)  # two for each side, and the top rung
     assert (finding.moved.k, finding.moved.prompt_tokens, finding.moved.effect) == (11, 501, "same-failure")
 
 

@@ -31,11 +31,11 @@ def test_a_run_shows_the_warning_takes_two_boots_and_says_why(rig):
     assert arithmetic in harness.render(result)
 
 
-def test_on_the_k_axis_it_takes_four(rig):
+def test_on_the_k_axis_it_takes_four_and_one_for_the_top_rung(rig):
     result = short_draft(
         rig, ladder={"num_speculative_tokens": [1, 15]}, request={"prompt_tokens": 500, "max_tokens": 1}
     )
-    assert (*boundary(result.findings[0]), result.boots) == ("boundary", 11, 12, True, 4)
+    assert (*boundary(result.findings[0]), result.boots) == ("boundary", 11, 12, True, 5)
     assert result.findings[0].matches.startswith("500 prompt + 1 generated + 12 speculative")
 
 

@@ -54,7 +54,7 @@ def test_k_is_bisected_with_one_boot_for_each_value_and_a_second_for_each_side(r
 def test_k_of_0_means_no_speculation(rig):
     finding = rig.find("k >= 1", server=DRAFT, ladder={"num_speculative_tokens": [0, 1]})
     assert boundary(finding) == ("boundary", 0, 1, True)
-    assert "--speculative-config" not in rig.seen("boot")[0]["argv"]
+    assert ["--speculative-config" in boot["argv"] for boot in rig.seen("boot")[:2]] == [True, False]
 
 
 def test_a_healthy_server_is_booted_once_and_every_rung_is_repeated(rig):

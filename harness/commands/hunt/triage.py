@@ -114,17 +114,21 @@ class Triage:
             if Bug(old.failure).is_shown_in(failure, same_place=_needs_of(old.trigger) == _needs_of(trigger)):
                 return find.model_copy(update={"fate": Fate.REPEAT, "bug": old.bug})
         name = self._find.bug or _bug_name(failure, {old.bug for old in earlier})
-        scenario, is_hinted = self._scenario(name, failure), any(step.is_hint for step in self._tester.steps())
+        like = alike[0].bug if alike else None
+        return self._as_new_bug(find.model_copy(update={"like": like}), name, complete=complete)
+
+    def _as_new_bug(self, find: Find, name: str, *, complete: bool) -> Find:
+        """Return a reduced find with its bug's name, and with all that its own run needs."""
+        scenario, is_hinted = self._scenario(name, find.failure), any(step.is_hint for step in self._tester.steps())
         is_settled = (self._explores and complete) or scenario.axis in {None, K}
         new_bug = {
             "fate": Fate.REDUCED,
             "bug": name,
-            "like": alike[0].bug if alike else None,
             "scenario": as_data(scenario),
             "reduction": self._reduction([] if is_hinted else self._needs_options, complete=complete),
             "explored": self._explores,
             "hinted_options": self._needs_options if is_hinted else [],
-            "can_wait": is_settled and trigger is not None,
+            "can_wait": is_settled and find.trigger is not None,
         }
         return find.model_copy(update=new_bug)
 
