@@ -99,3 +99,9 @@ def test_shrinking_is_not_promised_for_a_failure_at_boot(rig):
         {"when": "True", "do": "die at boot", "log": "illegal"}, server=server, options=options, **capture()
     )
     assert "Not finished: --minimize, since" in harness.render(result).replace("`", "")
+
+
+def test_a_replay_for_a_duration_can_end_without_a_failure(rig):
+    Path("captured.jsonl").write_text('{"prompt": "a", "max_tokens": 1}\n')
+    result = rig.run(ladder=None, workload={"replay": "captured.jsonl", "duration": 0.05})
+    assert (result.findings[0].conclusion, result.exit_status) == ("no-failure", 0)

@@ -111,7 +111,7 @@ def _lighter(point: Point, part_of_length: float) -> Changes:
     for start, request, workload in _parts(point):
         own: Changes = {"idle": 0} if workload.idle else {}
         most = max(2 * workload.concurrency, 2 * request.prefixes, _LEAST_REQUESTS)
-        if workload.duration or workload.requests > most:
+        if (workload.duration or workload.requests > most) and not workload.replay:  # a replay takes no `requests`
             own |= {"duration": None, "requests": most}
         lengths = (
             ("prompt_tokens", request.longest, _LEAST_PROMPT),
