@@ -12,6 +12,7 @@ from typing import Any
 
 from harness.probe.endpoint import Endpoint
 from harness.probe.exchanges import Exchanges
+from harness.probe.replay import Unsent
 from harness.probe.reply import Request, well_formed
 from harness.records.requests import RequestId
 from harness.standalone.replayer.captured import salted
@@ -19,8 +20,8 @@ from harness.standalone.replayer.prompts import Composer
 from harness.standalone.replayer.replay import MOST_IN_FLIGHT, REJECTED, SHORT, Data, TroubleError, cache_salt
 from harness.standalone.replayer.scores import KEPT, Scored, scored
 from harness.standalone.replayer.scripts import require_success, run_script
+from harness.traffic.captured_file import read_captured
 from harness.traffic.checks.degenerate import flaw_in
-from harness.traffic.input_files import read_captured
 from harness.traffic.parts import (
     LONGEST_WRITTEN_OUT,
     Captured,
@@ -57,7 +58,7 @@ class Player:
         self._last_scored: deque[Scored] = deque(maxlen=KEPT)
         self.rejected: set[RequestId] = set()  # the replayed requests that the server rejected
         self.replayed: set[RequestId] = set()  # those that it served or rejected
-        self.unsent: set[int] = set()  # the lines of a replay that have not been sent yet
+        self.unsent = Unsent()
         self.stopped_early = False  # a generated request's reply ended before its max_tokens
         self.flaw: str | None = None  # of the first generated request's reply, as `flaw_in` gives it
         self.saved_prompt: Any = None  # of a single request, if it is worth saving
@@ -212,16 +213,17 @@ class Player:
         have been rejected, so a rejection is raised only if all are.
         """
         captured = read_captured(part.file)
-        lines = part.only or list(captured)
+        lines = part.only or captured
         if len(lines) < part.concurrency and not (part.duration or part.only):
             raise TroubleError(SHORT, f"{len(lines)} requests cannot be sent {part.concurrency} at once")
-        skipped = {each.line for each in self._skipped if each.part == part.place}
-        lines_to_send = [line for line in lines if line not in skipped]
+        skipped = {each.line for each in self._skipped if each.line and each.part == part.place}
+        lines_to_send = (line for line in lines if line not in skipped)
+        dealt_with = self.unsent.begin(captured, part.only, skipped)
         rejections: dict[int, TroubleError] = {}
 
         async def send(line: int) -> None:
             """Send the request on one line of the file, and record that it was sent, and any rejection."""
-            self.unsent.discard(line)
+            dealt_with.add(line)
             which = RequestId(part=part.place, line=line)
             if rejection := await self._send_captured(part, captured[line], which):
                 rejections[line] = rejection
@@ -229,10 +231,9 @@ class Player:
             if not part.duration:  # with one, each line comes round again, so it is never dealt with
                 self.replayed.add(which)
 
-        self.unsent.update(lines_to_send)
         await self._paced(part, itertools.cycle(lines_to_send) if part.duration else lines_to_send, send)
-        if set(lines) <= set(rejections):
-            raise rejections[lines[0]]
+        if all(line in rejections for line in lines):
+            raise rejections[next(iter(lines))]
 
     async def _send_captured(self, part: Captured, captured: Data, which: RequestId) -> TroubleError | None:
         """Send one captured request and judge its reply. Return the server's rejection of it, or None if it was taken.

@@ -1,10 +1,43 @@
-"""Carries a replay on past the errors that are not the one looked for, so that they hide no failure further down."""
+"""Notes how far a replay got, and carries it on past errors that are not looked for, which could hide a failure."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 
 from harness.records.failure import Failure
 from harness.records.outcome import Outcome, Status
 from harness.records.requests import RequestId
+from harness.traffic.captured_file import CapturedFile
+
+
+class Unsent:
+    """The lines of a probe's replays that have not been sent. It keeps those that have, which are often far fewer."""
+
+    def __init__(self) -> None:
+        self._replays: list[tuple[CapturedFile, Sequence[int], set[int]]] = []
+
+    def begin(self, file: CapturedFile, only: Sequence[int], skipped: Set[int]) -> set[int]:
+        """Note a replay of a whole file, or of `only` some lines, apart from those that are `skipped`.
+
+        Return the set to which the caller adds each line as it sends it.
+        """
+        dealt_with = set(skipped)
+        self._replays.append((file, only, dealt_with))
+        return dealt_with
+
+    def ranges(self) -> tuple[tuple[int, int], ...]:
+        """Return the first and the last line of each run of requests that some replay has not sent."""
+        found: list[tuple[int, int]] = []
+        for file, only, dealt_with in self._replays:
+            if only:
+                found += [(line, line) for line in only if line not in dealt_with]
+            else:
+                found += file.ranges_without(dealt_with.copy())  # the sender's thread may still add to it
+        joined: list[tuple[int, int]] = []
+        for first, last in sorted(found):
+            if joined and first <= joined[-1][1] + 1:
+                joined[-1] = (joined[-1][0], max(joined[-1][1], last))
+            else:
+                joined.append((first, last))
+        return tuple(joined)
 
 
 def past_other_errors(send: Callable[[Set[RequestId]], Outcome]) -> Outcome:

@@ -91,7 +91,7 @@ class Load:
             "prompt": player.saved_prompt,
             "rejected": tuple(sorted(player.rejected, key=str)),
             "replayed": frozenset(player.replayed),
-            "unsent": _ranges(player.unsent),
+            "unsent": player.unsent.ranges(),
             "stopped_early": player.stopped_early,
             "flaw": player.flaw,
             "replies": player.scored,
@@ -152,12 +152,6 @@ class Load:
                 self._loop.run_until_complete(self._client.drop_connections())
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
             self._loop.close()
-
-
-def _ranges(numbers: Set[int]) -> tuple[tuple[int, int], ...]:
-    """Return the first and the last of each run of consecutive numbers."""
-    firsts, lasts = (sorted(each for each in numbers if each + step not in numbers) for step in (-1, 1))
-    return tuple(zip(firsts, lasts, strict=True))
 
 
 def _allow_many_connections() -> None:

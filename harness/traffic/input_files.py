@@ -1,20 +1,14 @@
-"""Reads and checks the files that a scenario's traffic needs: captured requests, and text."""
+"""Checks the files that a scenario's traffic needs: captured requests, and text."""
 
-import functools
-import json
-import os
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
-from harness.base.decoding import file_text, require_sendable
+from harness.base.decoding import file_text
 from harness.base.errors import ScenarioError
 from harness.scenario.input_files import all_leaves, all_points
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.workload import Request
-from harness.standalone.replayer.captured import captured_request
 from harness.standalone.replayer.prompts import start_of_file
-from harness.standalone.replayer.replay import Data
+from harness.traffic.captured_file import read_captured
 from harness.traffic.checks import CHECKS
 from harness.traffic.content import CONTENTS
 from harness.traffic.content.synthetic import FALLBACK_TOKENS
@@ -23,41 +17,6 @@ from harness.traffic.plan import traffic_of
 from harness.traffic.references import why_not_compared
 
 _LARGEST_TEXT_MIB = 128  # about 30 million tokens
-_LARGEST_REPLAY_MIB = 256
-_MOST_REQUESTS = 100_000
-
-
-def read_captured(file: str) -> dict[int, Data]:
-    """Return the `route` and `body` of each request in a file, by line number.
-
-    Raises OSError, or ValueError with the line and the cause.
-    """
-    status = Path(os.path.expanduser(file)).stat()  # noqa: PTH111 (no error for an unknown user)
-    return _read(file, (status.st_ino, status.st_mtime_ns, status.st_size))
-
-
-@functools.lru_cache(maxsize=4)
-def _read(file: str, version: Any) -> dict[int, Data]:
-    """Read the requests of a file, by line number. The result is cached, since every probe sends from it.
-
-    `version` is only a part of the cache's key, so that a file which has changed is read again.
-    """
-    found: dict[int, Data] = {}
-    # Not splitlines(), which would also split at a separator inside a JSON string.
-    for number, line in enumerate(file_text(file, "a replay", _LARGEST_REPLAY_MIB).split("\n"), 1):
-        try:
-            if line.strip():
-                if len(found) == _MOST_REQUESTS:
-                    raise ValueError(f"a replay may have at most {_MOST_REQUESTS:,} requests; keep the last ones")
-                found[number] = captured_request(json.loads(line))
-                require_sendable(found[number]["body"])
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{file}:{number}: each line must be one JSON object; {error.msg}") from None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{file}:{number}: {error}") from None
-    if not found:
-        raise ValueError(f"{file} has no request in it")
-    return found
 
 
 def require_readable(scenario: Scenario) -> None:
@@ -72,7 +31,8 @@ def require_readable(scenario: Scenario) -> None:
         for file in texts:
             require_text_file(file)
         for file, only in {(workload.replay, workload.only) for _, workload in sending if workload.replay}:
-            if missing := set(only) - set(read_captured(file)):
+            captured = read_captured(file)
+            if missing := [line for line in only if line not in captured]:
                 raise ValueError(f"{file} has no request on line {min(missing)}")
     except OSError as error:
         advice = f"; text is {', '.join(CONTENTS)} or a file" if error.filename in texts else ""

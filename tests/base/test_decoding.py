@@ -12,7 +12,8 @@ import pytest
 
 import harness
 from harness.standalone.replayer.prompts import start_of_file
-from harness.traffic.input_files import read_captured, require_text_file
+from harness.traffic.captured_file import read_captured
+from harness.traffic.input_files import require_text_file
 from tests.support import ROOT
 
 LOG = (ROOT / "tests/logs/real/short-draft-index-error.log").read_text()
@@ -42,7 +43,7 @@ def test_a_replay_that_cannot_be_sent_is_refused(content, said):
 @pytest.mark.parametrize("read", [read_captured, require_text_file])
 def test_a_huge_or_endless_file_is_refused_unread(read):
     Path("huge").touch()
-    os.truncate("huge", 2**30)
+    os.truncate("huge", 2**35)
     for file, said in (("huge", "may be at most"), ("/dev/zero", "must be an ordinary file")):
         with pytest.raises(ValueError, match=said):
             read(file)

@@ -81,7 +81,8 @@ def test_a_config_over_the_limit_is_refused_with_its_size(rig):
     assert "is over 16 MiB" in command("check", rig.write(server={"model": "./model"})).stdout
 
 
-def test_a_replay_over_the_limit_is_refused_before_a_boot(rig):
-    Path("many.jsonl").write_text('{"prompt": "a"}\n' * 100_001)
-    with pytest.raises(harness.UsageError, match=r"many\.jsonl:100001: a replay may have at most 100,000 requests"):
+def test_a_replay_over_the_limit_is_refused_before_a_boot(rig, monkeypatch):
+    monkeypatch.setattr("harness.traffic.captured_file._MOST_REQUESTS", 1000)
+    Path("many.jsonl").write_text('{"prompt": "a"}\n' * 1001)
+    with pytest.raises(harness.UsageError, match=r"many\.jsonl:1001: a replay may have at most 1,000 requests"):
         rig.run(ladder=None, workload={"replay": "many.jsonl"})

@@ -1,6 +1,7 @@
 """The passes over a replay: the fewest of its requests, and those written out so that they need no file."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import Any
 
 from harness.base.text import count_of
@@ -13,7 +14,7 @@ from harness.records.followups import Shrunk
 from harness.runner.budget import Share
 from harness.runner.runner import Runner
 from harness.search.shrink import fewest_that_fail
-from harness.traffic.input_files import read_captured
+from harness.traffic.captured_file import read_captured
 
 MOST_BOOTS = 20  # a failure at the n-th request, whichever they are, would take n
 _MOST_WRITTEN_OUT = 8
@@ -28,7 +29,8 @@ def shrink(runner: Runner, retester: Retester) -> Shrunk:
     reducer = Reducer(Tester(runner, retester, start))
     finished = runner.budget.finishes_within(Share(MOST_BOOTS), lambda: fewest_lines(reducer))
     kept = _replayed_lines(reducer.best)
-    requests = list(kept.values())
+    captured = read_captured(start.point.workload.replay or "")
+    requests = [captured[line] for line in kept]
     masked = runner.redactor.data(requests) != requests
     return Shrunk(lines=list(kept), of=len(_replayed_lines(start)), requests=requests, smallest=finished, masked=masked)
 
@@ -39,14 +41,14 @@ def fewest_lines(reducer: Reducer) -> None:
     Two guesses come first: the requests that were in flight at the failure, and all those that had been sent by then.
     """
     start, failure = reducer.best, reducer.failure
-    lines = list(_replayed_lines(start))
+    lines = _replayed_lines(start)
 
     def fails(kept_lines: Sequence[int]) -> bool:
         label = f"{len(kept_lines)} of {count_of(len(lines), 'request')}"
         return reducer.keep_if_it_fails(label, start.changed({("workload", "only"): list(kept_lines)}))
 
     in_flight = {request.which.line for request in failure.in_flight}
-    for guess in ([line for line in lines if line in in_flight], lines[: failure.sent]):
+    for guess in ([line for line in lines if line in in_flight], list(islice(lines, failure.sent))):
         if 0 < len(guess) < len(lines) and fails(guess):
             break
     # Its answer is not needed, since `fails` makes each set of lines that fails the best case.
@@ -88,8 +90,9 @@ def _as_blocks(requests: Sequence[Any], *, at_once: bool) -> dict[Place, Any] | 
     return {("request",): {}, ("workload",): {workload_key: [part.request | part.workload for part in parts]}}
 
 
-def _replayed_lines(candidate: Candidate) -> dict[int, Any]:
-    """Return the requests that a case replays, by their lines."""
+def _replayed_lines(candidate: Candidate) -> Collection[int]:
+    """Return the lines that a case replays, in order and each once. No request is read for this."""
     workload = candidate.point.workload
-    captured = read_captured(workload.replay) if workload.replay else {}
-    return {line: captured[line] for line in workload.only or captured}
+    if workload.only or not workload.replay:
+        return dict.fromkeys(workload.only)
+    return read_captured(workload.replay)

@@ -13,7 +13,7 @@ from harness.records.followups import Effect, Generated
 from harness.records.problem import Purpose
 from harness.runner.runner import Runner
 from harness.standalone.replayer.replay import Data
-from harness.traffic.input_files import read_captured
+from harness.traffic.captured_file import read_captured
 
 _LABEL = "generated text"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -41,11 +42,12 @@ def salted(request: Data, salt: str) -> Data:
 def play_captured(replayer: Replayer, part: Data) -> None:
     """Send a part's `captured` requests, or those of its `file`. The `tolerated` lines may fail, as they always did."""
 
-    def send(line: int) -> None:
-        route, reply = captured[line]["route"], Reply()
+    def send(numbered: tuple[int, Data]) -> None:
+        line, request = numbered
+        route, reply = request["route"], Reply()
         how = {"route": route, **part["apis"].get(route, {"read": lambda event: [], "generates": False})}
         try:
-            replayer.send(how, salted(captured[line], replayer.salt), reply)
+            replayer.send(how, salted(request, replayer.salt), reply)
         except TroubleError as trouble:
             if line not in part.get("tolerated", ()) or trouble.ending not in (REJECTED, ERROR):
                 raise
@@ -55,13 +57,20 @@ def play_captured(replayer: Replayer, part: Data) -> None:
             if trouble.ending != SHORT:  # a reply that is too short to judge says nothing of the others
                 raise
 
-    captured = part.get("captured") or requests_in(part["file"])
-    lines = part.get("only") or list(captured)
-    replayer.paced(part, send, itertools.cycle(lines) if "duration" in part else lines)
+    only = part.get("only") or []
+    requests: Iterable[tuple[int, Data]] = part.get("captured", {}).items() or requests_in(part["file"], set(only))
+    if only:  # it also gives the order
+        by_line = dict(requests)
+        requests = [(line, by_line[line]) for line in only]
+    replayer.paced(part, send, itertools.cycle(requests) if "duration" in part else requests)
 
 
-def requests_in(name: str) -> dict[int, Data]:
-    """Return the `route` and `body` of each request in a file, by the number of its line."""
+def requests_in(name: str, only: set[int]) -> Iterator[tuple[int, Data]]:
+    """Yield the number of each line of a file with its `route` and `body`. If `only` has any lines, skip the others."""
     file = Path(name).expanduser()
-    with file.open(encoding=json.detect_encoding(file.read_bytes())) as lines:
-        return {number: captured_request(json.loads(line)) for number, line in enumerate(lines, 1) if line.strip()}
+    with file.open("rb") as start:
+        encoding = json.detect_encoding(start.read(4))
+    with file.open(encoding=encoding) as lines:
+        for number, line in enumerate(itertools.islice(lines, max(only, default=None)), 1):
+            if (number in only or not only) and line.strip():
+                yield number, captured_request(json.loads(line))
