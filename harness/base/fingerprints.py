@@ -8,7 +8,6 @@ import ipaddress
 import os
 import re
 import socket
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -32,9 +31,8 @@ def of_this_host(*other_hosts: str) -> tuple[str, ...]:
     hosts |= {host.partition(".")[0] for host in hosts if not host[:1].isdigit()}  # an IP address has no domain
     homes = {str(Path.home()), str(Path.home().resolve())} - {"/"}
     homes |= {f"~{Path(home).name}" for home in homes}
-    shell_pieces = sorted(set(_pieces_of_the_shell()))[:_MOST_OF_THE_SHELL]
     places = (hosts | homes) - {""}
-    return tuple(sorted([*map(of_place, places), *map(of_value, shell_pieces)]))
+    return tuple(sorted([*map(of_place, places), *_of_the_shell(tuple(os.environ.items()))]))
 
 
 @lru_cache(maxsize=8192)
@@ -62,12 +60,15 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _pieces_of_the_shell() -> Iterator[str]:
-    """Yield the pieces of the shell's variables that no report may show, and that are unusual enough to recognise.
+@lru_cache(maxsize=1)  # a history asks once for each of its runs
+def _of_the_shell(variables: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
+    """Return hashes of the pieces of these variables that no report may show, and that are unusual enough to recognise.
 
-    A server inherits these variables, and may print them. Paths, and variables that are listed as safe to post, are
-    left out. So are secrets: they are masked before anything is saved, and a hash would help to guess a weak one.
+    A server inherits the shell's variables, and may print them. Paths, and variables that are listed as safe to post,
+    are left out. So are secrets: they are masked before anything is saved, and a hash would help to guess a weak one.
     """
-    for name, value in os.environ.items():
+    pieces: set[str] = set()
+    for name, value in variables:
         if not (is_listed_variable(name) or is_secret(name, value) or value.startswith("/")):
-            yield from filter(is_odd, NAME.findall(value))
+            pieces.update(filter(is_odd, NAME.findall(value)))
+    return tuple(map(of_value, sorted(pieces)[:_MOST_OF_THE_SHELL]))

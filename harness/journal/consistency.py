@@ -1,7 +1,9 @@
 """Checks that the events of a journal fit together, as those of an edited or a stranger's journal may not."""
 
+import json
 import re
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from harness.records import events
@@ -23,6 +25,12 @@ def require_time(text: Any) -> None:
     # The pattern checks only the shape. `fromisoformat` raises ValueError for an impossible date.
     if not (is_time and datetime.fromisoformat(text)):
         raise ValueError("the time of its start is not a time")
+
+
+@lru_cache(maxsize=64)
+def _scenario_of(text: str) -> Scenario:
+    """Return the scenario that a journal has saved as this JSON. It is cached, since a year of nights has few."""
+    return Scenario.model_validate(json.loads(text))
 
 
 class Consistency:
@@ -96,7 +104,7 @@ class Consistency:
 
     def _start(self, event: events.Started) -> None:
         """Take the scenario from a journal's first event. Raise ValueError if its other fields disagree with that."""
-        self._scenario, self._variants = Scenario.model_validate(event.scenario), event.variants
+        self._scenario, self._variants = _scenario_of(json.dumps(event.scenario)), event.variants
         require_time(event.time)
         _require({"server", "request"} <= event.scenario.keys(), _OTHER_SCENARIO)
         recorded = event.scenario["name"], event.axis, event.variants
