@@ -23,7 +23,7 @@ from harness.report.repro.case import shrunk_file
 from harness.report.repro.program import render_replay
 from harness.report.repro.script import render_repro
 from harness.report.verification import render_verification
-from harness.report.view import HOME, PublicResult
+from harness.report.view import HOME, PublicEntry, PublicResult
 from harness.rulings.status import exit_status
 from harness.runs.past_runs import SUITE_FILE
 
@@ -111,11 +111,11 @@ def save_hunt(hunt: Hunt) -> Hunt:
     return hunt
 
 
-def save_suite(suite: Suite) -> None:
-    """Write `suite.json`, `summary.md` and `junit.xml`."""
+def save_suite(suite: Suite, entries: Iterable[PublicEntry]) -> None:
+    """Write `suite.json`, `summary.md` and `junit.xml`. `entries` are the public views of the suite's entries."""
     has_captured = any(holds_captured_text(suite.folder / entry.folder) for entry in suite.entries if entry.folder)
     write_file(suite.folder / SUITE_FILE, _as_json(suite), owner_only=has_captured)
-    view = views.public_suite(suite)
+    view = views.public_suite(suite, entries)
     _write_public(suite.folder / "summary.md", suite_report.render_summary(view))
     _write_public(suite.folder / "junit.xml", suite_report.render_junit(view))
 

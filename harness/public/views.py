@@ -66,16 +66,17 @@ def public_hunt(hunt: Hunt) -> PublicHunt:
     return _hunt_view(hunt, _door_at(hunt.folder))
 
 
-def public_suite(suite: Suite) -> PublicSuite:
+def public_suite(suite: Suite, entries: Iterable[PublicEntry] | None = None) -> PublicSuite:
     """Return the public view of a suite.
 
-    A `Door` hides what is private in a record. Each entry gets its own, which knows its scenario.
+    A `Door` hides what is private in a record. Each entry gets its own, which knows its scenario. A caller that
+    has the views of the suite's entries already gives them as `entries`.
     """
     door = Door({})
     # The pins are done apart, since both their keys and their values name images, and `copy` leaves keys alone.
     pins = {door.settings.image(tag): door.settings.image(pin) for tag, pin in suite.pins.items()}
     bare_suite = door.copy(suite.model_copy(update={"entries": [], "pins": {}}))
-    return _view(PublicSuite, bare_suite, entries=list(map(public_entry, suite.entries)), pins=pins)
+    return _view(PublicSuite, bare_suite, entries=list(entries or map(public_entry, suite.entries)), pins=pins)
 
 
 def public_records(records: Iterable[PastFinding]) -> Iterator[PastFinding]:

@@ -10,7 +10,10 @@ from xml.etree import ElementTree
 import pytest
 
 import harness
+from harness.base import fingerprints
 from harness.commands.suite import selection
+from harness.journal import consistency
+from harness.public import views
 from harness.report import history_views
 from tests.forked import background, command
 from tests.support import AT_120, DRAFT, is_alive, until
@@ -259,3 +262,32 @@ def test_no_file_stops_a_suite(rig, monkeypatch):
     suite = night("one")
     assert outcomes(suite) == {"good": "as-expected"} | dict.fromkeys(("home", "bug", "loop"), "not-tested")
     assert len(junit(suite)) == 4
+
+
+def counted(monkeypatch, owner, name):
+    """Return a list that gets an item at each call of a function."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(1) or function(*arguments))
+    return calls
+
+
+def test_each_run_is_made_public_as_often_however_many_scenarios_follow_it(rig, monkeypatch):
+    for name in "abcd":
+        rig.add(name, ladder=None)
+    made_public = counted(monkeypatch, views, "_view_of")
+    night(1)
+    assert len(made_public) == 2 * 4, "once for its own report, and once for the summary"
+
+
+def test_a_history_checks_one_scenario_and_the_shell_once(rig, monkeypatch):
+    rig.add("a", ladder=None)
+    for number in range(3):
+        monkeypatch.setenv("JOB", f"job-x{number}y7z9q")  # so that no two runs share what hides their values
+        night(number)
+    monkeypatch.setenv("JOB", "another-x7y7z9q")
+    consistency._scenario_of.cache_clear()
+    scenarios = counted(monkeypatch, consistency.Scenario, "model_validate")
+    variables = counted(monkeypatch, fingerprints, "is_listed_variable")
+    assert len(harness.history("results")) == 3
+    assert (len(scenarios), len(variables)) == (1, len(os.environ))
+    assert fingerprints.of_value("another-x7y7z9q") in fingerprints.of_this_host()

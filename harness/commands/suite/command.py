@@ -28,6 +28,7 @@ from harness.records.hunt import Hunt
 from harness.records.result import Comparison, Result
 from harness.records.suite import Entry, Suite
 from harness.report.suite import lines_of
+from harness.report.view import PublicEntry
 from harness.rulings.status import exit_status
 from harness.runner.budget import Budget
 from harness.runner.options import Options
@@ -147,6 +148,7 @@ class _SuiteRun:
         self._entries: dict[str, Entry] = {}
         self._commit_searches: dict[tuple[str, int], Inquiry] = {}  # by the scenario's folder and the variant
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._public: dict[str, PublicEntry] = {}  # the view of each of `_entries`, since every save needs them all
         self._pins: dict[str, str] = {}  # the exact build for each name that can move, such as an image's tag
         self.interrupted = self._on_cluster = False
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -196,9 +198,11 @@ class _SuiteRun:
         A search that has finished is not run again. The summary is saved after each one.
         """
 
-        def done(entry: Entry, index: int, inquiry: Inquiry, task: Task, ending: Ending) -> None:
+        def done(name: str, index: int, inquiry: Inquiry, task: Task, ending: Ending) -> None:
             with uninterrupted():
+                entry = self._entries[name]
                 entry.bisections[index] = inquiry.bisection(ending.trouble)
+                self._keep(name, entry)
                 self.save()
 
         def failed_before(key: tuple[str, int]) -> bool:
@@ -214,7 +218,7 @@ class _SuiteRun:
             max_time = round(seconds_left, 1) or seconds_left  # rounded for messages, unless that gives 0
             limited = replace(inquiry.task.options, max_time=max_time)
             task = replace(inquiry.task, options=limited)
-            self._perform([task], 1, cluster, partial(done, entry, index, inquiry))
+            self._perform([task], 1, cluster, partial(done, name, index, inquiry))
 
     def _perform(self, todo: list[Task], jobs: int, cluster: Slurm | None, done: tasks.Done) -> None:
         """Run tasks on the cluster, in worker processes or in this one, and call `done` as each ends."""
@@ -243,7 +247,8 @@ class _SuiteRun:
             notes=self._notes,
             folder=self._folder,
         )
-        save_suite(suite)
+        named = zip(self._files, entries, strict=True)
+        save_suite(suite, [self._public.get(name) or public_entry(entry) for name, entry in named])
         return suite
 
     def _task(self, file: SuiteFile, *, on_cluster: bool) -> Task:
@@ -296,10 +301,15 @@ class _SuiteRun:
             entry = run_entry(file, ending, saved, self._past_findings, on_cluster=self._on_cluster)
         if entry.result and file.scenario:
             entry = self._with_commit_searches(entry, file.scenario, entry.result)
-        self._entries[file.folder] = entry
-        for line in lines_of(public_entry(entry)):
+        self._keep(file.folder, entry)
+        for line in lines_of(self._public[file.folder]):
             name = f"{file.folder} {line.variant}".strip()
             self._show(Progress(activity="between scenarios", line=f"{name}: {line.outcome.words}. {line.verdict}"))
+
+    def _keep(self, name: str, entry: Entry) -> None:
+        """Keep a new or changed entry, with its public view. `name` is that of its scenario's folder."""
+        self._entries[name] = entry
+        self._public[name] = public_entry(entry)
 
     def _with_commit_searches(self, entry: Entry, scenario: Scenario, result: Result) -> Entry:
         """Prepare a search for the commit behind each of an entry's failures, for `bisect` to run later.
