@@ -50,9 +50,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.verdicts
 	$(BIN)/python -m benchmarks.exploring
 	$(BIN)/python -m benchmarks.big_log
-	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.growth
-	$(BIN)/python -m benchmarks.many_runs
 	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.hunt
 	$(BIN)/python -m benchmarks.hunt --healthy
