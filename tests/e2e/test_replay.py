@@ -105,3 +105,12 @@ def test_a_replay_for_a_duration_can_end_without_a_failure(rig):
     Path("captured.jsonl").write_text('{"prompt": "a", "max_tokens": 1}\n')
     result = rig.run(ladder=None, workload={"replay": "captured.jsonl", "duration": 0.05})
     assert (result.findings[0].conclusion, result.exit_status) == ("no-failure", 0)
+
+
+def test_the_export_of_a_replay_that_was_not_shrunk_reads_the_whole_file(rig):
+    Path("captured.jsonl").write_text('{"prompt": "a"}\n\n{"prompt": "kill"}\n{"prompt": "b"}\n')
+    finding = rig.find("text == 'kill'", ladder=None, workload={"steps": [{"replay": "captured.jsonl"}]})
+    assert (finding.shrunk, finding.unsent) == (None, [(4, 4)])
+    sent = len(rig.seen("request"))
+    assert rig.repro().returncode == 1
+    assert [request["prompt"] for request in rig.seen("request")[sent:]] == [len("a"), len("kill")]
