@@ -82,11 +82,11 @@ class EndedProbe:
 
     @property
     def puts_recovery_in_doubt(self) -> bool:
-        """True if its server was to go on after an exception, and has died of one or has not come up."""
+        """True if its server was to go on after an exception, and has been lost in any way, or has not come up."""
         outcome = self.outcome
         if self.number is None:  # a boot that was only cut off may work the next time
             return self.probe.recovers and bool(outcome.failure or outcome.lasting)
-        return self.probe.recovers and outcome.recoverable and not outcome.recovered
+        return self.probe.recovers and outcome.ended_server
 
     @cached_property
     def scored(self) -> ScoredProbe:
@@ -177,7 +177,7 @@ class RunState:
         self.findings: dict[int, FindingParts] = {}  # by variant
         self.ended: events.Ended | None = None
         self.reduction: Reduction | None = None
-        self.doubts_recovery = False  # a server that was to go on after an exception has not, or has not come up
+        self.doubts_recovery = False  # a server that was to go on after an exception has been lost, or has misled
         self.quotes_others = False  # `reduce` wrote captured requests into the scenario
         for event in rest:
             self.add(event)
@@ -254,8 +254,8 @@ class RunState:
                 self._add_note(event)
             case events.Reduced():
                 self.reduction, self.quotes_others = event.reduction, event.quotes_others
-            case events.Triaged() if self._follower:
-                self._follower.find_triaged(event.find)
+            case events.Triaged():
+                self._add_find(event.find)
             case events.Resumed():
                 self._resume(event)
             case events.Ended():
@@ -276,6 +276,11 @@ class RunState:
                     replace(each, outcome=event.outcome, group=group) if each.number == event.number else each
                     for each in probes
                 ]
+
+    def _add_find(self, find: Find) -> None:
+        self.doubts_recovery |= find.puts_recovery_in_doubt
+        if self._follower:
+            self._follower.find_triaged(find)
 
     def _add_note(self, event: events.Noted) -> None:
         if event.text not in (*self.warnings, *self.notes):

@@ -75,14 +75,27 @@ class Find(BaseModel, frozen=True):
     scenario: dict[str, Any] | None = None
     reduction: Reduction | None = None
     is_hint: bool = False  # so far it has come only on a server that was changed to go on after an exception
-    explored: bool = False  # it was reduced on such a server, or on a used one that lives through it
-    hinted_options: list[str] = []  # those that it needed on the changed server, until a stock one has been asked
-    was_misled: bool = False  # its run has disagreed with that, so it is reduced on new stock servers
+    by_shortcut: bool = False  # it was reduced on such a server, or on a used one that lives through it
+    was_misled: bool = False  # stock has disagreed with that, so it is reduced on new stock servers
+    # What the changed server has shown, until a stock one has been asked:
+    hinted_options: list[str] = []  # that it needs
+    hinted_largest: dict[str, int] = {}  # of each number whose larger values fail too
+    run_is_due: bool = False  # of a bug: its run is to be resumed
     can_wait: bool = False  # its run would tell the hunt nothing more about what to keep out
     boots: int = 0  # of its runs
     seconds: float = 0
     boots_before: int = 0  # of those runs that have been set aside
     seconds_before: float = 0
+
+    @property
+    def puts_recovery_in_doubt(self) -> bool:
+        """True if stock vLLM has disagreed with what a changed server showed of it."""
+        return (self.was_misled and self.failure.fatal) or (self.is_hint and self.fate == Fate.NOT_REPRODUCED)
+
+    @property
+    def is_hinted_repeat(self) -> bool:
+        """True for a repeat that only a changed server has shown. No run will ever check it."""
+        return self.is_hint and self.fate == Fate.REPEAT
 
     @property
     def came_once(self) -> bool:

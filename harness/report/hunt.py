@@ -104,7 +104,8 @@ def about_bug(hunt: PublicHunt, find: Find, quote: Quote) -> Iterator[str]:
     elif find.trigger:
         yield f"It comes for {_describe_trigger(find, quote)}. It costs no boot, so the hunt went on sending them."
     yield from _about_repeats(hunt, find, quote)
-    variants = dict.fromkeys(show_settings(other.variant) for other in hunt.finds if other.bug == find.bug)
+    seen = (other for other in hunt.finds if other.bug == find.bug and not other.is_hinted_repeat)
+    variants = dict.fromkeys(show_settings(other.variant) for other in seen)
     if any(variants):
         yield f"Seen with {'; '.join(map(quote, variants))}."
     if find.like:
@@ -115,7 +116,7 @@ def _about_repeats(hunt: PublicHunt, find: Find, quote: Quote) -> Iterator[str]:
     """Yield a sentence for each time that a bug stopped the server again, with other traffic than at first."""
     repeats = [other for other in hunt.finds if other.fate == Fate.REPEAT and other.bug == find.bug]
     for repeat in repeats:
-        if repeat.trigger and repeat.trigger != find.trigger and repeat.failure.fatal:
+        if repeat.trigger and repeat.trigger != find.trigger and repeat.failure.fatal and not repeat.is_hint:
             is_same = Bug(find.failure).likeness(repeat.failure) == Likeness.SAME
             subject = "It" if is_same else "A failure that the logs cannot tell from it"
             yield f"{subject} also came in boot {repeat.boot}, so the hunt kept out {_describe_trigger(repeat, quote)}."
@@ -158,12 +159,13 @@ def about_unconfirmed(find: Find, quote: Quote) -> str:
     """Describe a failure that was not shown to be a bug, and say how far it was tried."""
     failed_at_boot = find.failure.symptom == Symptom.BOOT
     reduced_case_ran = find.boots > 0  # these are the boots of its own run folder, and not the hunt's
+    again = "again on a server changed to recover" if find.by_shortcut and find.failure.fatal else "again"
     if find.came_once:
         how_far = f"It did not come again on {count_of(find.retried_on or find.boots, 'new server')}"
     elif find.fate == Fate.REDUCED and not failed_at_boot:
-        how_far = f"It came again, and the hunt ended before it was bisected in {quote(f'{BUGS}/{find.bug}')}"
+        how_far = f"It came {again}, and the hunt ended before it was bisected in {quote(f'{BUGS}/{find.bug}')}"
     elif reduced_case_ran and not failed_at_boot:
-        how_far = f"It came again, but not in the run of its reduced case, which is in {quote(UNCONFIRMED)}"
+        how_far = f"It came {again}, but not in the run of its reduced case, which is in {quote(UNCONFIRMED)}"
     else:
         how_far = "The hunt ended before it was reproduced and reduced"
     if find.is_hint:

@@ -49,7 +49,7 @@ from harness.runtime.machine.host import hardware_with
 from harness.scenario import gpu_count
 from harness.scenario.load import named_values
 from harness.scenario.schema import Point, RecoveringServer, Scenario, Server
-from harness.search import prices
+from harness.search import explore, prices
 
 _GRACE = 2.0  # seconds past --max-time, in which a probe that is nearly done can end in good order
 _Answer = TypeVar("_Answer")
@@ -90,12 +90,15 @@ class Runner:
     def can_recover(self, point: Point) -> bool:
         """Return True if a point's server can be changed to go on after a Python exception in the engine's step.
 
-        It cannot once such a server of this run has left that in doubt. Stages of a pipeline and parallel engines
-        would each have to recover at the same step, and a control would judge the wrong server.
+        It cannot once such a server has left that in doubt, or if no boots would be left to confirm what it shows.
+        Stages of a pipeline and parallel engines would each have to recover at the same step, and a control would judge
+        the wrong server.
         """
         server, job = point.server, self._job
         is_one_engine = gpu_count.ranks(server) == gpu_count.size_of(server, "tensor-parallel-size")
         if self.state.doubts_recovery or job.options.strategy == "midpoint" or point.checks.control:
+            return False
+        if not (self.has_recovering_server or self.budget.has_boots(explore.BOOTS)):
             return False
         return is_one_engine and job.runtime.starts_server and not self.obstacle(RecoveringServer.of(server))
 

@@ -34,7 +34,7 @@ def test_a_bisection_explores_in_one_boot_and_reports_only_stock_ones(rig):
     result = rig.run(raises("prompt >= 1234"), **WIDE)
     (finding,) = result.findings
     assert (*boundary(finding), changed(rig)) == ("boundary", 1233, 1234, True, [False, True, False, False])
-    assert [row.value for row in finding.tested] == [100, 1233, 1234, 4000]
+    assert [row.value for row in finding.tested] == [100, 210, 978, 1233, 1234, 4000]  # two look for a period
     assert (finding.failure_rate.failures, finding.boot != 2) == (2, True)
     assert all(row.aside and not row.restarts for row in result.probe_log if row.boot == 2)
     for name in ("repro.sh", "report.md"):
@@ -141,6 +141,16 @@ def test_reduce_falls_back_on_stock_servers(rig, monkeypatch, fault):
     assert not any(step.is_hint for step in result.reduction.steps if step.effect == "same-failure")
 
 
+@pytest.mark.parametrize("condition", ["not recovers", "(max_tokens > 30 or not recovers)"])
+def test_reduce_goes_further_on_stock_where_the_changed_server_fails_less(rig, monkeypatch, condition):
+    assert reduced(rig, monkeypatch, raises(f"{TOP_K} and {condition}")).reduction.needs_options == ["top_k"]
+
+
+def test_a_period_that_only_stock_has_is_seen(rig):
+    finding = rig.find(raises("prompt >= 1232 or (prompt % 16 == 0 and not recovers)"), **WIDE)
+    assert finding.conclusion == "scattered"
+
+
 # Hunts
 
 
@@ -164,6 +174,13 @@ def run_of(found, number=0):
     return harness.load_result(found.folder / "bugs" / found.bugs[number].bug)
 
 
+def cut_short(hunt, monkeypatch):
+    """Return a hunt whose bug has had one boot of its run."""
+    with monkeypatch.context() as patch:
+        patch.setattr("harness.commands.hunt.command._TO_BISECT", Share(most_boots=1))
+        return hunt(THREE_BUGS[0])
+
+
 def test_a_bug_takes_five_boots_in_all(rig, hunt):
     found = hunt(raises("'echo' in body and prompt >= 107"))
     assert (boundary(run_of(found).findings[0]), found.exit_status) == (("boundary", 106, 107, True), 1)
@@ -181,7 +198,7 @@ THREE_BUGS = [
 def test_after_two_deaths_a_hunt_explores_and_then_covers_the_same_goals_on_stock(rig, hunt):
     found = hunt(*THREE_BUGS)
     assert sorted(run_of(found, number).findings[0].fails_at for number in range(3)) == [50, 107, 119]
-    assert changed(rig) == [False, True, False, True, *[False] * 7]
+    assert changed(rig) == [False, True, False, True, *[False] * 9]  # two for each run, and one for each upper end
     on_stock = {pid["pid"] for pid, is_changed in zip(rig.seen("boot"), changed(rig), strict=True) if not is_changed}
     served = {name for each in rig.seen("request") if each["pid"] in on_stock for name in each["body"]}
     assert (found.coverage[0].not_reached, {"stop", "min_p"} <= served) == (0, True)
@@ -254,7 +271,7 @@ def test_a_resumed_hunt_finishes_what_a_limit_cut_short(rig, hunt, boots):
 
 def test_a_bugs_run_is_resumed_although_the_shell_has_added_to_its_launch(rig, hunt, monkeypatch):
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
-    hunt(THREE_BUGS[0], max_boots=3)
+    cut_short(hunt, monkeypatch)
     found = hunt(THREE_BUGS[0], resume=True)
     assert (run_of(found).findings[0].confirmed, list(run_of(found).folder.glob("trials"))) == (True, [])
 
@@ -268,3 +285,50 @@ def test_a_resumed_hunt_goes_on_reducing_a_bug_and_keeps_its_first_run(rig, hunt
     found = hunt(fault, resume=True)
     assert (found.bugs[0].bug, run_of(found).reduction.complete) == (first.bugs[0].bug, True)
     assert len(list(run_of(found).folder.glob("trials/run-*/journal.jsonl"))) == 1
+
+
+def test_a_rejection_by_the_changed_server_hides_no_bug(rig, hunt):
+    found = hunt({"when": "recovers and 'min_tokens' in body and prompt >= 119", "do": "reject"}, *THREE_BUGS)
+    assert (len(found.bugs), found.coverage[0].not_reached) == (3, 0)
+
+
+def test_larger_values_are_kept_out_only_if_they_fail_on_stock(rig, hunt):
+    window = raises("'echo' in body and prompt >= 20 and (recovers or prompt <= 101)")
+    found = hunt(window, raises("'echo' in body and prompt >= 119", log="type"))
+    assert sorted(find.failure.exception for find in found.bugs) == ["IndexError", "TypeError"]
+
+
+@pytest.mark.parametrize("action", ["error", "hang", "SIGKILL", "SIGTERM", "raise"])
+def test_a_hunt_gives_up_a_changed_server_that_goes_bad_and_loses_nothing(rig, hunt, action):
+    found = hunt({"when": "recoveries and prompt > 5", "do": action, "log": "bad k"}, *THREE_BUGS)
+    assert sorted(run_of(found, number).findings[0].fails_at for number in range(len(found.bugs))) == [50, 107, 119]
+    assert (found.coverage[0].not_reached, found.coverage[0].trouble, sum(changed(rig)) <= 3) == (0, None, True)
+
+
+def test_a_variant_is_named_only_if_stock_has_failed_with_it(rig, hunt):
+    only_changed = raises("'min_tokens' in body and prompt >= 119 and (caching or recovers)", log="no layer")
+    found = hunt(*THREE_BUGS[:2], only_changed, blocks={"matrix": {"prefix_caching": [True, False]}})
+    (row,) = (line for line in (rig.out / "summary.md").read_text().splitlines() if "KeyError" in line)
+    assert ("prefix_caching=false" in row, found.coverage[1].kept_out < found.coverage[0].kept_out) == (False, True)
+
+
+def test_an_error_of_a_used_server_does_not_keep_out_all_traffic(rig, hunt):
+    found = hunt({"when": "n >= 8", "do": "error", "log": "type"}, max_boots=40)
+    assert all(
+        any(find.trigger.options) or find.trigger.sizes or not find.by_shortcut for find in found.finds if find.trigger
+    )
+
+
+def test_an_interrupted_resume_keeps_a_bug(rig, hunt, monkeypatch):
+    def stop(progress):
+        if progress.activity.startswith("booting"):
+            raise KeyboardInterrupt
+
+    assert not run_of(cut_short(hunt, monkeypatch)).finished
+    file = rig.write(THREE_BUGS[0], server=SMALL, request=NARROW, ladder=None, checks=NO_SAMPLE)
+    assert len(harness.hunt(harness.load_scenario(file), out=rig.out, resume=True, on_progress=stop).bugs) == 1
+
+
+def test_the_last_boots_go_to_no_server_that_nothing_could_confirm(rig, hunt):
+    hunt(THREE_BUGS[0], max_boots=2)
+    assert changed(rig) == [False, False]

@@ -23,8 +23,8 @@ def coverage_of(space: Space, known: Known, variant: dict[str, Any], trouble: st
         rejected=counts["rejected"],
         kept_out=counts["kept out"],
         not_reached=counts["not reached"],
-        options=[name for name in space.options if states.get((name,)) == "covered"],
-        edges=[name for name in space.edges if states.get((name,)) == "covered"],
+        options=[name for name in space.options if (name,) in known.covered],
+        edges=[name for name in space.edges if (name,) in known.covered],
         rejected_features=rejected_features,
         unreached_features=_features_in([goal for goal, state in states.items() if state == "not reached"], space),
         unserved={name: why for name, why in rejected_features.items() if _should_be_served(name, space, known)},
@@ -35,11 +35,10 @@ def coverage_of(space: Space, known: Known, variant: dict[str, Any], trouble: st
 def _state_of(goal: Goal, space: Space, known: Known) -> str:
     """Return what has become of a goal, which is a feature or a pair of features that the hunt should try.
 
-    It is "kept out" if its probe would set off a known bug, or if it was given up after its probe failed. One that
-    only a changed server has served is not reached.
+    It is "kept out" if its probe would set off a known bug, or if it was given up after its probe failed.
     """
     if goal in known.covered:
-        return "not reached" if goal in known.hinted else "covered"
+        return "covered"
     if known.is_rejected(goal):
         return "rejected"
     if known.is_open(goal) and not known.keeps_out(space.smallest(goal)):

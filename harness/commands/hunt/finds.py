@@ -5,9 +5,10 @@ from itertools import chain
 
 from harness.base.errors import UntestableError
 from harness.base.terms import Symptom
+from harness.commands.hunt.hints import on_stock
 from harness.commands.hunt.space import Space
 from harness.commands.hunt.state import HuntState
-from harness.commands.hunt.triage import Triage, as_repeat, options_needed_on_stock
+from harness.commands.hunt.triage import Triage, as_repeat
 from harness.records import events
 from harness.records.hunt import Fate, Find
 from harness.runner.budget import Budget, Share
@@ -16,6 +17,7 @@ from harness.runner.runner import Runner
 
 _TO_REDUCE = Share(most_boots=7, part=1 / 3)  # for one failure. Bisecting it needs the larger part
 _LATE = 2 / 3  # of a limit. From then on, no run is put off
+_BOOTS_TO_CONFIRM = 2
 _BOOTS_FOR_A_RUN = 4  # that are kept for each one that is put off, and as much time as they take
 
 
@@ -58,18 +60,24 @@ class Finds:
             elif find.fate == Fate.BUG and find.reduction and not find.reduction.complete:
                 further = self._reduced(find)
                 if (further.fate, further.bug) == (Fate.REDUCED, find.bug):  # or else the bug stands as it is
-                    self.record(further)
+                    self.record(further.model_copy(update={"fate": Fate.BUG, "run_is_due": True}))
             elif find.fate == Fate.BUG and find.scenario:
-                self.record(find.model_copy(update={"fate": Fate.REDUCED}))
+                self.record(find.model_copy(update={"run_is_due": True}))
 
-    def check_options(self, variant: int) -> None:
-        """Test on a variant's live stock server that each bug needs the options that it needed on a changed one."""
-        for find in self._state.reduced:
-            is_here = find.variant == self._state.variants[variant] and self._runner.has_stock_server
-            if is_here and find.reduction and find.hinted_options:
-                needed = options_needed_on_stock(self._runner, self._job, find, variant)
-                reduction = find.reduction.model_copy(update={"needs_options": needed})
-                self.record(find.model_copy(update={"reduction": reduction, "hinted_options": []}))
+    def check_hints(self, variant: int) -> bool:
+        """Ask stock servers what a changed one has shown of a variant's bugs. Return True if a trigger has narrowed.
+
+        The first costs no boot if the hunt's server is up. Boots that the bugs' own runs need are not spent on it.
+        """
+        has_narrowed, reduced = False, self._state.reduced
+        for find in reduced:
+            if find.variant == self._state.variants[variant] and (find.hinted_options or find.hinted_largest):
+                checked = on_stock(
+                    self._runner, self._job, find, variant, Share(boots_kept=_BOOTS_TO_CONFIRM * len(reduced))
+                )
+                has_narrowed |= checked.trigger != find.trigger
+                self.record(checked)
+        return has_narrowed
 
     def _has_room(self, runs: int) -> bool:
         """Return True if the hunt can go on, and still afford so many runs afterwards."""
@@ -78,15 +86,18 @@ class Finds:
         return has_time and budget.has_boots(boots + 1) and not is_late(budget)
 
     def _others(self, find: Find) -> list[Find]:
-        """Return the finds that have another bug than this one."""
-        return [other for other in self._state.finds.values() if other.bug not in {None, find.bug}]
+        """Return the finds that have another bug than this one. A hint is compared with other hints too."""
+        others = (other for other in self._state.finds.values() if other.bug not in {None, find.bug})
+        return [other for other in others if find.is_hint or not other.is_hinted_repeat]
 
-    def _reduced(self, find: Find) -> Find:
+    def _reduced(self, find: Find, *, may_explore: bool = True) -> Find:
         """Reduce a failure on a share of the budget, and return the find with its fate."""
         lead_up = self._state.lead_ups[find.number]  # the last probes of its boot, ending with the one that failed
         space = self._space_of(lead_up[-1].variant)
         largest = {"prompt_tokens": space.limits.served, "concurrency": space.largest_batch} if space else {}
-        return Triage(self._runner, self._job, find, lead_up, largest).run(self._others(find), _TO_REDUCE)
+        triage = Triage(self._runner, self._job, find, lead_up, largest)
+        reduced = triage.run(self._others(find), _TO_REDUCE, may_explore=may_explore and not find.was_misled)
+        return reduced or self._reduced(find, may_explore=False)
 
 
 def _reopened(find: Find) -> Find:

@@ -39,8 +39,6 @@ class Known:
     """What the probes so far have shown of one server."""
 
     covered: set[Goal] = field(default_factory=set)
-    hinted: set[Goal] = field(default_factory=set)  # of those: the ones that only a changed server has served
-    is_explored: bool = False  # a changed server has had its turn, and stock servers now get the same goals
     doubted: set[Goal] = field(default_factory=set)  # they were in a rejected probe, so each is tried alone
     rejected: dict[Goal, str] = field(default_factory=dict)  # when tried alone, with the server's reason
     lost: set[Goal] = field(default_factory=set)  # their probe failed, and no trigger explains that
@@ -51,19 +49,10 @@ class Known:
     opened: set[str] = field(default_factory=set)  # the features that have been in a server's first request
     stopped_serving: str | None = None  # how it rejected a plain request, which it had served before
 
-    def note_served(self, features: Features, *, is_hint: bool = False) -> None:
-        """Note a probe that was served, by a changed server if it `is_hint`. A random one covers nothing."""
-        goals = goals_of(features) if features else set()
-        if is_hint:
-            self.hinted |= goals - self.covered
-        self.covered |= goals
-
-    def reopen_hinted(self) -> None:
-        """Leave the goals that only a changed server has served to a stock server, since only its passes count."""
-        if self.hinted:
-            self.covered -= self.hinted
-            self.doubted -= self.hinted
-            self.hinted, self.is_explored = set(), True
+    def note_served(self, features: Features) -> None:
+        """Note a probe that was served. A random one has no features, and covers nothing."""
+        if features:
+            self.covered |= goals_of(features)
 
     def note_rejected(self, features: Features, reason: str, *, is_refusal: bool = True) -> None:
         """Note a probe that was not served. If it tried only one goal, that goal is rejected for this `reason`.

@@ -74,7 +74,9 @@ class Hunter:
             seconds_left = self._runner.budget.seconds_left
             deadline = None if seconds_left is None else timing.now() + seconds_left / (count - variant)
             goes_on = self._hunt_variant(variant, deadline, at_random=at_random)
-            self.finds.check_options(variant)
+            # A trigger that stock does not bear out has kept out goals that are open again.
+            while self.finds.check_hints(variant) and goes_on:
+                goes_on = self._hunt_variant(variant, deadline, at_random=at_random)
             if not goes_on:
                 return False
         return True
@@ -92,12 +94,9 @@ class Hunter:
         halfway = deadline and (timing.now() + deadline) / 2
         for probe in self._probes(variant, halfway, at_random=at_random):
             ended, has_sent = self._send(variant, probe), True
-            if ended.puts_recovery_in_doubt and not ended.number:
-                continue
             status = _status_of(ended)
-            wasted = wasted + 1 if status == Status.UNTESTABLE else 0
-            was_sent = ended.number is not None
-            cannot_boot = not was_sent and ended.outcome.lasting
+            wasted = wasted + 1 if status == Status.UNTESTABLE and not ended.puts_recovery_in_doubt else 0
+            cannot_boot = ended.number is None and ended.outcome.lasting and not probe.recovers
             if wasted >= MOST_WASTED or cannot_boot:
                 self._trouble[variant] = ended.outcome.detail
                 return triage()
@@ -146,12 +145,14 @@ class Hunter:
         """Send a plain request to the live server, after `idle` seconds, to see that it still serves."""
         space = self._space(variant)
         plain: list[list[str]] = [[]]  # one request, with no option and no edge
-        if (
-            self._runner.live_boot
-            and space
-            and (parts := generator.parts_if_sendable(space, self._known(variant), plain))
-        ):
-            probe = GeneratedProbe(features=[], parts=parts, recovers=self._runner.has_recovering_server)
+        if not (space and self._runner.live_boot):
+            return
+        recovers = self._runner.has_recovering_server
+        scout = self._state.scouts.get((variant, space.generates))
+        if recovers and not scout:  # that server has had only a triage
+            return
+        if parts := generator.parts_if_sendable(space, self._known(variant), plain):
+            probe = GeneratedProbe(features=[], parts=parts, recovers=recovers)
             self._send(variant, probe, purpose=Purpose.WITNESS, idle=idle)
 
     def _probes(self, variant: int, explore_until: float | None, *, at_random: bool) -> Iterator[GeneratedProbe]:
@@ -173,27 +174,32 @@ class Hunter:
         """Yield the probes that cover a variant's goals.
 
         Where exceptions keep killing its server, the goals first go to one that recovers, to learn what to keep out.
-        Those that it serves are then sent to a stock server too.
+        All are then sent to a stock server too.
         """
-        known = self._known(variant)
-        for probe in generator.covering(space, self._seed, known):
+        while True:
             if self._explores(variant, space, explore_until):
-                yield replace(probe, recovers=True)
-            elif known.hinted:
-                break
-            else:
+                scout = self._state.scout((variant, space.generates))
+                for probe in generator.covering(space, self._seed, scout.known):
+                    if not self._explores(variant, space, explore_until):
+                        break
+                    yield replace(probe, recovers=True)
+                scout.is_done = True
+            for probe in generator.covering(space, self._seed, self._known(variant)):
+                if self._explores(variant, space, explore_until):
+                    break
                 yield self._opening(variant) or probe
-        if known.hinted:
-            known.reopen_hinted()
-            yield from self._covering(variant, space, explore_until)
+            else:
+                return
 
     def _explores(self, variant: int, space: Space, until: float | None) -> bool:
         """Return True if a variant's next goal should go to a server that recovers. None does after `until`."""
-        if self._state.exceptions[variant] < _EXCEPTIONS_TO_EXPLORE or self._known(variant).is_explored:
+        scout = self._state.scouts.get((variant, space.generates))
+        if self._state.exceptions[variant] < _EXCEPTIONS_TO_EXPLORE or self._job.scenario.fresh:
             return False
-        if self._job.scenario.fresh or self._runner.has_stock_server or (until and timing.now() > until):
+        if scout and (scout.is_done or scout.known.stopped_serving):
             return False
-        return self._runner.budget.has_boots(2) and self._runner.can_recover(space.point([{}]))
+        is_in_time = until is None or timing.now() < until
+        return is_in_time and not self._runner.has_stock_server and self._runner.can_recover(space.point([{}]))
 
     def _opening(self, variant: int) -> GeneratedProbe | None:
         """Return a boot's own first request if the next probe would be a stock server's first, and otherwise None.
@@ -303,9 +309,8 @@ class Hunter:
         so_far = self.coverage(variant)
         bugs = sum(find.fate == Fate.BUG for find in self._state.finds.values())
         covered = f"{count_of(so_far.covered, 'combination')} covered and {so_far.not_reached} to go"
-        if explored := len(self._known(variant).hinted):
-            covered += f", {explored} of them served by a changed server"
-        self._runner.say(f"hunting: {covered}, {count_of(self._state.requests, 'request')}, {count_of(bugs, 'bug')}")
+        doing = "exploring on a changed server" if self._runner.has_recovering_server else "hunting"
+        self._runner.say(f"{doing}: {covered}, {count_of(self._state.requests, 'request')}, {count_of(bugs, 'bug')}")
 
     def coverage(self, variant: int) -> Coverage:
         """Return how many of a variant's goals are covered so far, or why its server never came up."""
@@ -348,7 +353,9 @@ class Hunter:
         Either it died and the host was blamed, or some server of the hunt could have restarted without that being seen.
         """
         state = self._runner.state
-        outcomes = (ended.outcome for ended in state.ended_probes if ended.probe.variant == variant)
+        outcomes = (
+            ended.outcome for ended in state.ended_probes if ended.probe.variant == variant and not ended.probe.recovers
+        )
         if doubt := doubt_from_deaths([outcome.detail for outcome in outcomes if outcome.died and not outcome.stopped]):
             return worded(doubt)
         may_hide_restarts = not all(boot.shows_restarts for boot in state.boots.values())

@@ -10,7 +10,7 @@ from harness.base.terms import Likeness, Symptom
 from harness.commands.hunt import triggers
 from harness.commands.hunt.options import Settings
 from harness.commands.hunt.space import point_with
-from harness.commands.hunt.state import parts_in
+from harness.commands.hunt.state import is_harmless, parts_in
 from harness.commands.reduce import traffic
 from harness.commands.reduce.candidate import Candidate
 from harness.commands.reduce.reducer import Reducer, free_tries
@@ -41,6 +41,7 @@ _BLOCK_OF = {"concurrency": "workload", "prompt_tokens": "request", "max_tokens"
 _MOST_PARTS_NAMED = 3
 _LONGEST_NAME = 60
 _MOST_TRIGGERS = 3  # of one bug. After that, it is not worth the boots to reduce it again
+_DOES_NOT_FAIL_SO = {Effect.SERVED, Effect.OTHER_FAILURE}
 _EACH_UP_TO = 8  # the reducer has tried every number up to this
 
 
@@ -83,7 +84,7 @@ class Triage:
         saved = SavedProbe(position=0, value=None, seed=recent[-1].seed)  # a hunt has no ladder
         case = single_case(recent[-1].variant, find.failure, saved, trials=_SENDS_PER_CASE, boots=self._boots)
         self._tester = Tester(runner, Retester(runner, job.scenario, case), self._first_case, checks_between=1)
-        self._explores = False  # on a server that outlives the failure
+        self._by_shortcut = False  # it has come again on a server that outlives it
         self._free_tries = self._count_free_tries()
         self._reproduced = find.failure.symptom == Symptom.BOOT  # a failure at boot has no traffic to reduce
         self._must_come_first = False
@@ -91,43 +92,55 @@ class Triage:
         self._served_at: dict[str, int] = {}  # for each number that the failure needs, a lower value that is served
         self._lower_values_tried = False  # for every number, so one that is not in `_served_at` is not needed
         self._open_ended: set[str] = set()  # the numbers whose larger values fail too
+        self._largest_failing: dict[str, int] = {}  # of those, as far as it was tested
 
-    def run(self, earlier: Sequence[Find], share: Share) -> Find:
+    def run(self, earlier: Sequence[Find], share: Share, *, may_explore: bool) -> Find | None:
         """Reduce the failure within a share of the budget, and return the find with its fate.
 
         It is not reproduced, or a repeat of one of the `earlier` finds, or a new bug. A new bug gets a name, and the
-        scenario for a run of its own.
+        scenario for a run of its own. Return None if it must be reduced again without `may_explore`.
         """
+        if may_explore:
+            self._tester.start_exploring()
         # Only a failure at boot counts as reproduced already, and it has no traffic to reduce. `_reduce` sets the flag.
         complete = self._reproduced or self._runner.budget.finishes_within(share, self._reduce)
         if not self._reproduced:
             fate = Fate.NOT_REPRODUCED if complete else Fate.NOT_TRIED
-            return self._find.model_copy(update={"fate": fate, "retried_on": self._later_boots()})
+            return self._find.model_copy(update={"fate": fate, "bug": None, "retried_on": self._later_boots()})
         failure, trigger = self._tester.failure_after(), self._trigger()
-        if trigger and self._explores and complete:  # its edge is exact already
+        if trigger and self._by_shortcut and complete:  # its edge is exact already
             trigger = triggers.by_length(trigger, self._tester.best.point.request.generated)
-        seen = {"failure": failure, "trigger": trigger, "is_hint": self._find.is_hint and self._explores}
+        seen = {"failure": failure, "trigger": trigger, "is_hint": self._find.is_hint and self._by_shortcut}
         find = self._find.model_copy(update=seen)
         alike = [old for old in earlier if old.bug and Bug(old.failure).may_be(failure)]
         for old in alike:
             # Where the logs cannot tell whether it is the same bug, the triggers do.
             if Bug(old.failure).is_shown_in(failure, same_place=_needs_of(old.trigger) == _needs_of(trigger)):
-                return find.model_copy(update={"fate": Fate.REPEAT, "bug": old.bug})
+                return self._as_repeat(find, old)
         name = self._find.bug or _bug_name(failure, {old.bug for old in earlier})
         like = alike[0].bug if alike else None
         return self._as_new_bug(find.model_copy(update={"like": like}), name, complete=complete)
 
+    def _as_repeat(self, find: Find, old: Find) -> Find | None:
+        """Return a reduced find as a repeat of an `old` one, or None if it must be reduced on stock servers first.
+
+        A repeat gets no run that would check a shortcut. So that may not keep out any traffic of a stock server.
+        """
+        is_unchecked = self._by_shortcut and not find.is_hint and not is_harmless(find)
+        return None if is_unchecked else find.model_copy(update={"fate": Fate.REPEAT, "bug": old.bug})
+
     def _as_new_bug(self, find: Find, name: str, *, complete: bool) -> Find:
         """Return a reduced find with its bug's name, and with all that its own run needs."""
         scenario, is_hinted = self._scenario(name, find.failure), any(step.is_hint for step in self._tester.steps())
-        is_settled = (self._explores and complete) or scenario.axis in {None, K}
+        is_settled = (self._by_shortcut and complete) or scenario.axis in {None, K}
         new_bug = {
             "fate": Fate.REDUCED,
             "bug": name,
             "scenario": as_data(scenario),
             "reduction": self._reduction([] if is_hinted else self._needs_options, complete=complete),
-            "explored": self._explores,
+            "by_shortcut": self._by_shortcut,
             "hinted_options": self._needs_options if is_hinted else [],
+            "hinted_largest": self._largest_failing if is_hinted and find.failure.fatal else {},
             "can_wait": is_settled and find.trigger is not None,
         }
         return find.model_copy(update=new_bug)
@@ -157,9 +170,9 @@ class Triage:
 
         That is done on a server that outlives the failure, if there is one and the failure comes again there.
         """
-        if not self._find.was_misled and self._tester.explore():
-            self._explores = self._reproduced = self._fails_again()
-            self._tester.explore(cheaply=self._explores)
+        self._by_shortcut = self._reproduced = self._tester.is_exploring and self._fails_again()
+        if not self._by_shortcut:
+            self._tester.stop_exploring()
         self._reproduced = self._reproduced or self._fails_again()
         if not self._reproduced:
             return
@@ -197,7 +210,7 @@ class Triage:
         If the longer one fails too, the failure is an ordinary one.
         """
         length = self._first_case.point.request.length
-        other = length and self._best_with("prompt_tokens", length + 1)
+        other = length and _best_with(self._tester, "prompt_tokens", length + 1)
         if not (other and self._first_case.is_one_request and self._job.runtime.can_restart):
             return False
         return self._tester.is_served_after(other)
@@ -205,24 +218,27 @@ class Triage:
     def _try_lower_values(self) -> None:
         """Find which numbers of the traffic, such as prompt_tokens, the failure needs, by trying each a little lower.
 
-        A number is needed if the lower value is served. That value is kept in `_served_at`.
+        A number is needed if the lower value is served, or meets another bug. That value is kept in `_served_at`.
         """
         for name, value in _traffic_numbers(self._tester.best.point).items():
             lower = _next_lower(value)
-            if self._tester.test(f"{name} {lower}", self._best_with(name, lower)).effect == Effect.SERVED:
+            if self._tester.test(f"{name} {lower}", _best_with(self._tester, name, lower)).effect in _DOES_NOT_FAIL_SO:
                 self._served_at[name] = lower
         self._lower_values_tried = True
 
     def _find_the_edge(self) -> None:
         """Lower the number that the bug's own run will bisect to its first failing value, while that costs no boot."""
-        if not (self._explores and self._served_at):
+        if not (self._by_shortcut and self._served_at):
             return
         name, served_at = next(iter(self._served_at.items()))
 
         def fails_at(value: int) -> bool:
-            if not self._tester.explore():
+            if not self._tester.is_exploring:
                 return False
-            return self._tester.test(f"{name} {value}", self._best_with(name, value)).effect == Effect.SAME_FAILURE
+            return (
+                self._tester.test(f"{name} {value}", _best_with(self._tester, name, value)).effect
+                == Effect.SAME_FAILURE
+            )
 
         # The index is not needed: each case that fails becomes the best.
         bisect_left(range(served_at + 1, _traffic_numbers(self._tester.best.point).get(name, 0)), True, key=fails_at)
@@ -238,26 +254,11 @@ class Triage:
             if name == "prompt_tokens":
                 largest -= point.request.generated  # leave room for the output
             is_worth_trying = name in self._served_at and largest > value
-            # A longer reply passes through the one that fails, so it needs no test.
-            if name == "max_tokens" or (is_worth_trying and self._fails_up_to(name, value, largest)):
+            if name == "max_tokens":  # a longer reply passes through the one that fails, so it needs no test
                 self._open_ended.add(name)
-
-    def _fails_up_to(self, name: str, value: int, largest: int) -> bool:
-        """Return True if the failure still comes with the number `name` raised from `value` to `largest`.
-
-        If the log cannot tell this bug from another, the value halfway must fail too.
-        """
-        is_recognisable = Bug(self._find.failure).is_recognisable
-        values = [largest] if is_recognisable else [(value + largest + 1) // 2, largest]
-        for tried_value in dict.fromkeys(values):
-            larger = self._best_with(name, tried_value)
-            if not (larger and self._tester.also_fails(f"{name} {tried_value}", larger)):
-                return False
-        return True
-
-    def _best_with(self, name: str, value: int) -> Candidate | None:
-        """Return the best case with another value of one number, or None if that is not valid."""
-        return self._tester.best.changed({(_BLOCK_OF[name], name): value})
+            elif is_worth_trying and fails_up_to(self._tester, name, largest):
+                self._open_ended.add(name)
+                self._largest_failing[name] = largest
 
     def _trigger(self) -> Trigger | None:
         """Return the options and sizes of the smallest failing case, by which the hunt keeps such traffic out.
@@ -355,16 +356,22 @@ class Triage:
         )
 
 
-def options_needed_on_stock(runner: Runner, job: Job, find: Find, variant: int) -> list[str]:
-    """Return those of a reduced find's `hinted_options` without which the live stock server serves its case."""
-    scenario = Scenario.model_validate(find.scenario)
-    failing = axes.point_at(scenario, {axis: rungs[-1] for axis, rungs in scenario.ladder.items()})
-    # The journal has the scenario with its secrets masked, so the server comes from the hunt's own.
-    failing = failing.model_copy(update={"server": axes.point_at(job.scenario, find.variant).server})
-    saved = SavedProbe(position=0, value=None, seed=find.number)
-    case = single_case(variant, find.failure, saved, trials=_SENDS_PER_CASE, boots=1)
-    tester = Tester(runner, Retester(runner, job.scenario, case), Candidate(failing))
-    return traffic.still_needed(Reducer(tester), find.hinted_options)
+def fails_up_to(tester: Tester, name: str, largest: int) -> bool:
+    """Return True if the failure still comes with one number of the best case, `name`, raised to `largest`.
+
+    If the log cannot tell this bug from another, the value halfway must fail too.
+    """
+    halfway = (_traffic_numbers(tester.best.point)[name] + largest + 1) // 2
+    for value in dict.fromkeys([largest] if Bug(tester.failure).is_recognisable else [halfway, largest]):
+        larger = _best_with(tester, name, value)
+        if not (larger and tester.also_fails(f"{name} {value}", larger)):
+            return False
+    return True
+
+
+def _best_with(tester: Tester, name: str, value: int) -> Candidate | None:
+    """Return the best case with another value of one number, or None if that is not valid."""
+    return tester.best.changed({(_BLOCK_OF[name], name): value})
 
 
 def _traffic_numbers(point: Point) -> dict[str, int]:

@@ -3,7 +3,7 @@
 A trigger starts as narrow as what was seen, so that it hides no other bug. It grows each time that its bug comes again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import permutations
 from math import gcd
 
@@ -147,3 +147,12 @@ def by_length(trigger: Trigger, generated: int) -> Trigger:
         return trigger
     others = {name: span for name, span in trigger.sizes.items() if name not in {"prompt_tokens", "max_tokens"}}
     return trigger.model_copy(update={"sizes": others | {"length": Span(low=prompt_span.low + generated)}})
+
+
+def closed(trigger: Trigger, names: Collection[str], generated: int) -> Trigger:
+    """Return a trigger whose ranges of these sizes end where they start. That undoes `by_length`."""
+    sizes = dict(trigger.sizes)
+    if "prompt_tokens" in names and (length := sizes.pop("length", None)):
+        sizes["prompt_tokens"] = Span(low=length.low - generated)
+    ended = {name: Span(low=span.low, high=span.low) for name, span in sizes.items() if name in names}
+    return trigger.model_copy(update={"sizes": sizes | ended})

@@ -88,22 +88,28 @@ class Tester:
             self._require_failure()
         return result
 
-    def explore(self, *, cheaply: bool = True) -> bool:
-        """From now on, test on a server that outlives the failure if `cheaply`, and there is one. Return True if so."""
-        self._retester.explores = cheaply and not self.needs_fresh and self._retester.has_shortcut(self.best.point)
-        return self._retester.explores
+    @property
+    def is_exploring(self) -> bool:
+        """True while the tests take a shortcut, so that a failure costs no boot."""
+        return self._retester.explores and self._retester.has_shortcut(self.best.point)
 
-    def confirm_or_go_back(self, to: Candidate, tests: int) -> bool:
-        """Return True if the best case fails on a new stock server, or if no test after the first `tests` was kept.
+    def start_exploring(self) -> None:
+        """From now on, test on a server that outlives the failure, if there is one."""
+        self._retester.explores = not self.needs_fresh
 
-        Otherwise forget those tests, and make `to` the best case again.
-        """
-        if self.best == to or self.fails_again(self.best, self._retester.case.trials, self._retester.case.boots):
-            self._proven |= self.best != to
-            return True
+    def stop_exploring(self) -> None:
+        self._retester.explores = False
+
+    def best_fails_again(self) -> bool:
+        """Return True if the best case fails on a new server or, while exploring, on the one that outlives it."""
+        fails = self.fails_again(self.best, self._retester.case.trials, self._retester.case.boots)
+        self._proven |= fails and not self.is_exploring
+        return fails
+
+    def go_back(self, to: Candidate, tests: int) -> None:
+        """Forget all but the first `tests` tests, and make `to` the best case again."""
         self.best = to
         del self.tried[tests:]
-        return False
 
     def expect(self, candidates: Iterable[Candidate]) -> None:
         """Say which cases may be tested after the next one, so that their servers can boot meanwhile."""

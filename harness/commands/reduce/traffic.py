@@ -34,6 +34,12 @@ def still_needed(reducer: Reducer, names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(map(_name, needed)))
 
 
+def next_lower_numbers(reducer: Reducer) -> None:
+    """Test each count and length of the best case one step lower, and keep that if it still fails."""
+    for place, size in _sizes(reducer.best).items():
+        reducer.smallest(list(_capped(reducer.best, {place: size}))[-1:])
+
+
 def _all_passes(reducer: Reducer) -> None:
     fewer_parts(reducer)
     _smaller_numbers(reducer)

@@ -87,19 +87,33 @@ class Work:
         self._reducer.together([*model.steps(), self._limits.at_the_edge, self._limits.fit_length])
 
     def _less_traffic(self) -> None:
-        """Send less, on a server that recovers from a crash if there is one. If stock disagrees, begin again."""
+        """Send less. That is first tried on a server that recovers from the crash, if there is one."""
+        needed = self._explore_traffic() if self._case.failure.fatal else None
+        self._needs_options = self._traffic_passes() if needed is None else needed
+
+    def _explore_traffic(self) -> list[str] | None:
+        """Reduce the traffic on a server that recovers, and check the result on stock. Return the options needed.
+
+        Return None if there is no such server, or if stock disagrees. The best case is then one that fails on stock.
+        """
         tester = self._tester
         start, tests = tester.best, len(tester.tried)
-        if self._case.failure.fatal and tester.explore():
-            try:
-                needed = self._traffic_passes()
-            finally:
-                tester.explore(cheaply=False)
-            needed = traffic.still_needed(self._reducer, needed)  # first, since passes leave the server up
-            if tester.confirm_or_go_back(start, tests):
-                self._needs_options = needed
-                return
-        self._needs_options = self._traffic_passes()
+        tester.start_exploring()
+        try:
+            needed = self._traffic_passes() if tester.is_exploring and tester.best_fails_again() else None
+        finally:
+            tester.stop_exploring()
+        if needed is not None:
+            hinted = tester.best
+            # The cases that should be served go first, since they leave the server up.
+            needed = traffic.still_needed(self._reducer, needed)
+            traffic.next_lower_numbers(self._reducer)
+            if tester.best != hinted:
+                return None
+            if hinted == start or tester.best_fails_again():
+                return needed
+        tester.go_back(start, tests)
+        return None
 
     def _traffic_passes(self) -> list[str]:
         """Try fewer lines of a replayed file, and then fewer parts, numbers and options. Return the options needed."""

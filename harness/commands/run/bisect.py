@@ -90,8 +90,8 @@ class _Search:
 
     def _should_explore(self, probe: NextProbe) -> bool:
         """Return True if a server that goes on after a failure should come before this probe, and can be had."""
-        runner, boots = self._runner, self._runner.budget.usable_boots
-        if runner.live_boot or (boots is not None and boots < explore.BOOTS):
+        runner = self._runner
+        if runner.live_boot:  # this spares a long scan from reading its evidence again
             return False
         return explore.is_worthwhile(self._evidence(), probe) and runner.can_recover(self._point(probe.value))
 

@@ -284,11 +284,12 @@ def _as_hint(planned: Planned, passes_at: Any, fails_at: Any) -> Hint | None:
 def with_guesses(planned: Planned, state: RunState) -> Planned:
     """Return the plan with what its own run has found: the nearest earlier variant's boundary, and any explored edges.
 
-    A ladder over builds starts from its two ends, and takes no guess.
+    Only a search over a setting of the server takes that boundary: it would spare the others their looks for a period.
+    A ladder over builds starts from its two ends.
     """
     earlier = (parts.result for variant, parts in sorted(state.findings.items()) if variant < planned.variant)
     boundaries = [each for each in earlier if each.conclusion == Conclusion.BOUNDARY and each.confirmed]
-    last = boundaries[-1] if boundaries and not planned.problem.versions else None
+    last = boundaries[-1] if boundaries and planned.problem.needs_boot and not planned.problem.versions else None
     saved = state.plans.get(planned.variant)
     problem = replace(
         planned.problem,

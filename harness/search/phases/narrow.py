@@ -58,13 +58,18 @@ def _weigh(evidence: Evidence) -> NextProbe | Verdict | None:
 def _as_explored(evidence: Evidence) -> NextProbe | None:
     """Return an untried side of an edge that a recovering server has shown, the passing side first.
 
+    Between the two come the values that would show a period, which cost no boot then.
     Return None if there is none, or if stock servers have disagreed with any of those edges.
     """
     values, edges = evidence.values, evidence.goal.explored or ()
     if any(edge.above in values.failing or edge.at_most in values.passing for edge in edges):
         return None
-    sides = (side for edge in edges for side in (edge.above, edge.at_most))
-    return next((NextProbe(side, Purpose.HINT) for side in sides if values.is_untried(side)), None)
+    for edge in edges:
+        periods = evidence.axis.may_fail_before(Edge((edge.above,), (edge.at_most,))) if len(edges) == 1 else []
+        tries = {edge.above: Purpose.HINT, **dict.fromkeys(periods, Purpose.BEYOND), edge.at_most: Purpose.HINT}
+        if (value := next(filter(values.is_untried, tries), None)) is not None:
+            return NextProbe(value, tries[value])
+    return None
 
 
 def _bisect_first_open_edge(evidence: Evidence) -> NextProbe | None:
