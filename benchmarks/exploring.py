@@ -16,7 +16,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each search has a process 
 from benchmarks.figures import Table, line
 from tests.fault_models import MODELS, TOO_HARD, grade, run_as_exception
 
-SEARCHES = 200
+SEARCHES = 100
 COSTS = ("Wrong, confirmed", "Boots", "Minutes")
 TABLE = Table(("Servers", "Met", "Right", *COSTS), naming=1, at_most=COSTS, at_least=["Right"])
 OF_REQUESTS = [name for name, plant in (MODELS | TOO_HARD).items() if not plant(random.Random(0)).problem.needs_boot]

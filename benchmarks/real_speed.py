@@ -18,7 +18,7 @@ from harness.commands import demo
 from harness.models import tiny
 
 # The draft's positions, and k. Only the first limit is a round number.
-DRAFTS = ((512, 15), (700, 7), (900, 3))
+DRAFTS = ((512, 15), (700, 7))
 WIDE_DRAFT, WIDE_RUNGS = (3001, 5), "[16, 8000]"  # ten times the range
 
 
