@@ -59,6 +59,8 @@ class Hunter:
         `has_run` says that such a run has just ended. No server is up then, so the others follow at once.
         """
         if has_run and not self.finds.triage(may_put_off=False):
+            for variant in range(len(self._state.variants)):
+                self.finds.check_hints(variant)
             return
         if is_resumed:
             self.finds.finish()

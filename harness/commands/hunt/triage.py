@@ -189,7 +189,7 @@ class Triage:
         self._try_larger_values()
 
     def _fails_again(self) -> bool:
-        """Return True if the failure comes again on a new server.
+        """Return True if the failure comes again on a new server or, while exploring, on one that outlives it.
 
         The failing probe is sent first, by itself. If it passes, the failure may need earlier traffic, so the last
         probes of its boot are all sent in order.
