@@ -1,6 +1,7 @@
 """The traffic of the default sample: that of a probe which passed, made fit to compare and cut to its time."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,13 +51,23 @@ def plan_sample(passed: Passed, axis: str | None, *, inside: bool, part_of_lengt
 
     It has the probe's own lengths. With `inside`, its reply takes the place of the end of the prompt instead.
     """
-    added = _to_compare(passed, axis, inside=inside)
+    added = _allowed(passed.point, _to_compare(passed, axis, inside=inside))
     whole = axes.point_at(passed.point, added)
-    point = axes.point_at(whole, _lighter(whole, part_of_length))
+    point = axes.point_at(whole, _allowed(whole, _lighter(whole, part_of_length)))
     varied = axes.path_of(axis)[-1] if axis else None  # a search must not set it in any part, since parts inherit it
     added = {name: value for name, value in added.items() if axes.path_of(name)[-1] != varied}
     is_cut = longest_prompt(point) != longest_prompt(whole)
     return Planned(passed.saved, point, added, _seconds(passed, whole, point) * part_of_length, is_cut)
+
+
+def _allowed(point: Point, changes: Changes) -> Changes:
+    """Return the changes without the shorter replies, or any shorter length, if the point's checks forbid those."""
+    for kept_lengths in ((), ("max_tokens",), ("max_tokens", "prompt_tokens", "shared_prefix")):
+        allowed = {name: value for name, value in changes.items() if not name.endswith(kept_lengths)}
+        with suppress(ValueError):
+            axes.point_at(point, allowed)
+            break
+    return allowed
 
 
 def longest_prompt(point: Point) -> int | None:
