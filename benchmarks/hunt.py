@@ -149,7 +149,7 @@ def whole(names):
     demo.set_up(print)
     print("| Server of | Bugs, with the boots of each one's run | Boots in all | For each bug | Minutes |")
     print("|---|---|---|---|---|")
-    for name in names or [name for name in BUGS if name != "short-draft"]:  # its interpreted kernels take an hour
+    for name in names or ("overlong-max-model-len", "top-k-uninitialised"):
         with tempfile.TemporaryDirectory() as folder:
             found = harness.hunt(server_alone(name, Path(folder)), out=Path(folder, "hunt"), seed=1)
         bugs = ", ".join(f"`{find.bug}` {find.boots}" for find in found.bugs)
