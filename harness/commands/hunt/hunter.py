@@ -321,7 +321,7 @@ class Hunter:
             trouble = self._trouble.get(variant) or "the hunt ended before its server was up"
             return Coverage(variant=settings, trouble=trouble)
         coverage = coverage_of(space, self._known(variant), settings, self._why_incomplete(variant))
-        gpu_paths = axes.point_at(self._job.scenario, settings).server.gpu_paths
+        gpu_paths = self._server(variant).gpu_paths
         first = [edge for edge in space.first_edges if edge in self._known(variant).opened]
         return coverage.model_copy(
             update={

@@ -51,23 +51,29 @@ def plan_sample(passed: Passed, axis: str | None, *, inside: bool, part_of_lengt
 
     It has the probe's own lengths. With `inside`, its reply takes the place of the end of the prompt instead.
     """
-    added = _allowed(passed.point, _to_compare(passed, axis, inside=inside))
-    whole = axes.point_at(passed.point, added)
-    point = axes.point_at(whole, _allowed(whole, _lighter(whole, part_of_length)))
+    whole, added = _changed(passed.point, _to_compare(passed, axis, inside=inside))
+    point, _ = _changed(whole, _lighter(whole, part_of_length))
     varied = axes.path_of(axis)[-1] if axis else None  # a search must not set it in any part, since parts inherit it
     added = {name: value for name, value in added.items() if axes.path_of(name)[-1] != varied}
     is_cut = longest_prompt(point) != longest_prompt(whole)
     return Planned(passed.saved, point, added, _seconds(passed, whole, point) * part_of_length, is_cut)
 
 
-def _allowed(point: Point, changes: Changes) -> Changes:
-    """Return the changes without the shorter replies, or any shorter length, if the point's checks forbid those."""
-    for kept_lengths in ((), ("max_tokens",), ("max_tokens", "prompt_tokens", "shared_prefix")):
-        allowed = {name: value for name, value in changes.items() if not name.endswith(kept_lengths)}
-        with suppress(ValueError):
-            axes.point_at(point, allowed)
-            break
-    return allowed
+def _changed(point: Point, changes: Changes) -> tuple[Point, Changes]:
+    """Return the point with these changes, and those that were made.
+
+    If its checks forbid the shorter replies, those are left out, and if that is not enough, every shorter length.
+    """
+
+    def without(*kept_lengths: str) -> tuple[Point, Changes]:
+        made = {name: value for name, value in changes.items() if not name.endswith(kept_lengths)}
+        return axes.point_at(point, made), made
+
+    with suppress(ValueError):
+        return without()
+    with suppress(ValueError):
+        return without("max_tokens")
+    return without("max_tokens", "prompt_tokens", "shared_prefix")
 
 
 def longest_prompt(point: Point) -> int | None:
