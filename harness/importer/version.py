@@ -24,7 +24,8 @@ _IN_PROSE = [
     re.compile(
         rf"(?i)(?<![\w/-])vllm\b(?![-/])(?:\W{{0,4}}(?:version|release|nightly|is|版本))*\W{{0,40}}v? ?{_VERSION}"
     ),
-    re.compile(rf"(?i)(?<![\w/-])vllm version\b[^\d]{{1,60}}{_VERSION}"),
+    # After a longer label, only a development build counts, since the words may name another program.
+    re.compile(rf"(?i)(?<![\w/-])vllm version [a-z ]{{1,60}}:\W{{1,4}}(?=[\d.]+dev\d+\+g){_VERSION}"),
     re.compile(r"(?i)\bcommit(?: id| hash)?\W{1,4}(?P<version>[0-9a-f]{7,40})\b"),
     # A bare number counts only where no other program's name comes before it.
     re.compile(

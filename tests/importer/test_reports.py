@@ -56,6 +56,9 @@ def in_a_folder(tmp_path, monkeypatch):
         ("| Part | Version |\n|---|---|\n| vLLM          | **0.26.0** |", "0.26.0"),
         ("```\nvllm: v0.26.0\n```", "0.26.0"),
         ("The vLLM version in our pod: `0.1.dev1+g0123abcde`", "0123abcde"),
+        ("vLLM version: latest, with flashinfer 0.6.1", None),
+        ("The vLLM version that needs flashinfer: 0.6.1", None),
+        ("vLLM version: latest, and triton 0.6.1.dev2+g0123abcde", None),
         ("We use flashinfer 0.6.1 and transformers 5.1.0.", None),
     ],
 )
