@@ -34,6 +34,7 @@ class Reported:
     sampling: tuple[dict[str, str], ...] = ()  # the SamplingParams of each new one, as they are written
     message: str = ""
     traceback: str = ""
+    is_at_start: bool = False  # so no request led to it
     caution: str = ""
     guessed_from: int | None = None  # the line of the sentence that quotes it
 
@@ -80,6 +81,7 @@ def _of_log(reading: Reading) -> Reported:
         sampling=reading.sampling,
         message=cause.message,
         traceback=cause.excerpt,
+        is_at_start=reading.cause_is_at_start,
     )
 
 

@@ -44,7 +44,6 @@ _ROUTES = {
 }
 _MEDIA_IN_TRACEBACK = {"audio": re.compile(r"audio|speech"), "images": re.compile(r"image|vision|visual|multimodal/")}
 _UNNAMED = {"crash", "reply"}  # topics of prose that set no key, and so are not named as left out
-_AT_START = re.compile(r"in (?:run_server|from_vllm_config|from_engine_args|load_model|_initialize_kv_caches)\b")
 _HEARS = re.compile(r"(?i)whisper|audio|speech|vox|\basr\b")  # in the name of a model
 _IN_LIST_OF_ROUTES = ("Route: ", "Route: /v1")  # which vLLM logs as it starts
 
@@ -78,7 +77,7 @@ class Proposal:
         if video := self._cue("video"):
             self.cautions.append(f"line {video.line} speaks of a video, and crashladder generates none")
             self._used(video)
-        elif not (pasted or _AT_START.search(text) or self.server.args.get("language-model-only")):
+        elif not (pasted or reported.is_at_start or self.server.args.get("language-model-only")):
             self.cues += _media_in(reported.traceback, text, self.server.model)
         self._guess_media(is_only_guess=not pasted)
         if not pasted:

@@ -128,6 +128,7 @@ GRAVE_CUES = (
 _STARTUP_FRAMES = re.compile(
     r"create_engine_config|__post_init__|build_async_engine_client|get_kv_cache_config(?:s|_from_groups)?\b"
     r"|_initialize_kv_caches|check_enough_kv_cache_memory|load_model|init_device|parse_args|setup_server"
+    r"|from_vllm_config|from_engine_args"
 )
 
 

@@ -8,7 +8,7 @@ from harness.logs.failed_request import FailedRequest
 from harness.logs.incidents import Incident, open_incident
 from harness.logs.kernel import kernel_in
 from harness.logs.lines import Line
-from harness.logs.rootcause import is_fatal, kind_of, root_cause
+from harness.logs.rootcause import is_at_start, is_fatal, kind_of, root_cause
 from harness.logs.stalls import Stall
 from harness.records.failure import Cause, ScheduledRequest
 
@@ -48,6 +48,11 @@ class Reading:
     def failed_to_start(self) -> bool:
         """Return True if vLLM announced that its engine or a worker failed to start."""
         return bool(kinds.STARTING.search(self._fatal_notice))
+
+    @property
+    def cause_is_at_start(self) -> bool:
+        """Return True if the cause came while the server was starting, whether or not vLLM announced it."""
+        return is_at_start(self.incidents, booting=self.booting, dead=self.fatal)
 
     @property
     def pending(self) -> bool:

@@ -11,7 +11,9 @@ from harness.records.failure import Cause
 
 # These faults start in the process that reports them, and are never caused by the death of another.
 _LOCAL_FAULTS = {*DEVICE_FAULTS, Kind.OUT_OF_MEMORY, Kind.SEGFAULT}
-_PYDANTIC_IN_ONE_LINE = re.compile(r"\d+ validation errors? for \w+ .{0,80}?Value error, (.+?)(?: \[type=.*)?$")
+# Pydantic wraps vLLM's own words: a heading, perhaps the field, then the reason and its input.
+_PYDANTIC_HEADING = re.compile(r"\d+ validation errors? for \S+\s*")
+_PYDANTIC_ADDITIONS = re.compile(r"(?:Value error|Assertion failed), | \[type=.*")
 
 
 def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Cause | None:
@@ -20,9 +22,7 @@ def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Caus
     `booting` says that the server is known never to have come up, and `dead` that the log shows its engine dead. An
     echo is an error that only reports the death of another process, so its frames do not show the place.
     """
-    has_echo = any(map(_is_echo, logged))
-    incidents = [incident for incident in logged if _may_be_the_cause(incident, booting, dead, has_echo)]
-    if not incidents:
+    if not (incidents := _possible_causes(logged, booting, dead)):
         return None
     root = _root(incidents, booting)
     if problem := _host_problem(root, booting):
@@ -47,6 +47,17 @@ def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Caus
         asynchronous=kinds.is_asynchronous(kind, f"{root.text}\n{traced.text}"),
         excerpt="\n".join(excerpt).strip("\n"),
     )
+
+
+def is_at_start(logged: Sequence[Incident], *, booting: bool, dead: bool) -> bool:
+    """Return True if the first real failure among a log's incidents came while the server was starting."""
+    incidents = _possible_causes(logged, booting, dead)
+    return bool(incidents) and _is_starting(_root(incidents, booting), booting)
+
+
+def _possible_causes(logged: Sequence[Incident], booting: bool, dead: bool) -> list[Incident]:
+    has_echo = any(map(_is_echo, logged))
+    return [incident for incident in logged if _may_be_the_cause(incident, booting, dead, has_echo)]
 
 
 def _with_traceback(root: Incident, kind: Kind, incidents: list[Incident]) -> Incident:
@@ -347,11 +358,9 @@ def kind_of(incident: Incident, booting: bool = False) -> Kind:
 def _message(raised: Raised) -> str:
     """Return the line that best describes an exception: its message, or else the code that raised it."""
     lines = [line for line in raised.message if line]
-    if len(lines) > 1 and "validation error" in lines[0]:
-        # Pydantic wraps vLLM's own words: a heading, perhaps the field, then the reason and its input.
-        # The line with `[type=` has the first reason. The lines up to it are joined, without Pydantic's additions.
-        end = next((n for n, line in enumerate(lines) if "[type=" in line), 1)
-        return re.sub(r"(?:Value error|Assertion failed), | \[type=.*", "", ": ".join(lines[1 : end + 1]))
-    if lines and (unwrapped := _PYDANTIC_IN_ONE_LINE.match(lines[0])):  # as a sentence quotes it
-        return unwrapped[1]
+    if lines and (heading := _PYDANTIC_HEADING.match(lines[0])):
+        # A sentence quotes it all in one line. The line with `[type=` has the first reason.
+        wrapped = list(filter(None, [lines[0][heading.end() :], *lines[1:]]))
+        end = next((n for n, line in enumerate(wrapped) if "[type=" in line), 0)
+        return _PYDANTIC_ADDITIONS.sub("", ": ".join(wrapped[: end + 1])) or lines[0]
     return lines[0] if lines else raised.source

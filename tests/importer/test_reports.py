@@ -611,10 +611,17 @@ def test_a_container_of_another_program_is_named():
     assert "`docker run ...` (line 5)" in Report(f"{LAUNCH}```\ndocker run -d redis:7 redis-server\n```").yaml
 
 
-def test_a_failure_at_boot_needs_no_media():
-    frames = [("entrypoints/api_server.py", "run_server"), ("multimodal/registry.py", "create_processor")]
+def traceback_through(*frames):
     log = "".join(f'  File "/lib/vllm/{file}", line 3, in {name}\n    step()\n' for file, name in frames)
-    assert not Report(f"{LAUNCH}```\nTraceback (most recent call last):\n{log}KeyError: 7\n```").scenario.request.images
+    return f"Traceback (most recent call last):\n{log}KeyError: 7\n"
+
+
+def test_only_a_failure_at_boot_needs_no_media():
+    at_boot = traceback_through(("async_llm.py", "from_vllm_config"), ("multimodal/registry.py", "create_processor"))
+    assert not Report(f"{LAUNCH}```\n{at_boot}```").scenario.request.images
+    later = traceback_through(("core.py", "run_busy_loop"), ("multimodal/cache.py", "get_item"))
+    survived = traceback_through(("loader.py", "load_model"))
+    assert Report(f"{LAUNCH}```\n{survived}INFO: Application startup complete.\n{later}```").scenario.request.images
 
 
 def test_a_launch_is_not_put_together_from_words_that_only_look_like_its_parts():
