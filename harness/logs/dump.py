@@ -4,21 +4,25 @@ import re
 
 from harness.records.failure import ScheduledRequest
 
-MARKER = "Dumping scheduler output"
-
 _COUNT = r"\d{1,12}\b"  # a longer number is no count of tokens
 _NEW_REQUEST = re.compile(rf"(?P<id>[^,]+),\s*prompt_token_ids_len=(?P<tokens>{_COUNT})")
+_COMPUTED = re.compile(rf"num_computed_tokens=(?P<tokens>{_COUNT})")
 _SCHEDULED = re.compile(rf"\s*'?(?P<id>[^\s']+)'?: (?P<tokens>{_COUNT})")
 _MAX_REQUESTS = 64
 _LONGEST_PARAMS = 20_000  # characters
 _STRING_BRACKET_OR_COMMA = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[][(){},]""")
 
 
+def is_in(line: str) -> bool:
+    """Return True if a line of a log, without its prefix, has the dump or announces that the next line has it."""
+    return "Dumping scheduler output" in line or line.startswith("SchedulerOutput(")
+
+
 def scheduled_requests(text: str) -> tuple[ScheduledRequest, ...]:
     """Return the requests of the engine step that failed, from the scheduler dump that vLLM logs for it.
 
-    The dump lists the new requests one by one, then the "cached" ones, which earlier steps began, as parallel lists. If
-    it was cut off, the requests that are left in it are returned.
+    The dump lists the new requests one by one, then the "cached" ones, which earlier steps began, as parallel lists.
+    In mid-2025 those came one by one too. If it was cut off, the requests that are left in it are returned.
     A dump can be megabytes long. So it is split first, and each pattern is tried once on each part.
     """
     new_part, _, cached_part = text.partition("scheduled_cached_reqs=")
@@ -27,7 +31,7 @@ def scheduled_requests(text: str) -> tuple[ScheduledRequest, ...]:
     requests = []
     for part in new_part.split("req_id=")[1:]:
         request = _NEW_REQUEST.match(part)
-        computed_match = re.search(rf"num_computed_tokens=(?P<tokens>{_COUNT})", part)
+        computed_match = _COMPUTED.search(part)
         if request and computed_match:
             requests.append(
                 ScheduledRequest(
@@ -45,6 +49,11 @@ def scheduled_requests(text: str) -> tuple[ScheduledRequest, ...]:
         for request_id, computed, output in zip(
             cached_ids, _counts(cached_part, "num_computed_tokens"), generated, strict=False
         )
+    ]
+    requests += [
+        ScheduledRequest(computed_tokens=int(computed["tokens"]), scheduled_tokens=scheduled_by_id.get(request_id))
+        for request_id, _, rest in (part.partition("'") for part in cached_part.split("CachedRequestData(req_id='")[1:])
+        if (computed := _COMPUTED.search(rest))
     ]
     return tuple(requests[:_MAX_REQUESTS])
 

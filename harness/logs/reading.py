@@ -109,7 +109,7 @@ class Reading:
             self.stall.feed(line)
         if self._note_server_state(line.text) or self.signalled:
             return
-        if dump.MARKER in line.text:
+        if dump.is_in(line.text):
             if not self.scheduled:  # only the first dump with requests counts
                 self.scheduled = dump.scheduled_requests(whole_text)
                 self.sampling = dump.sampling_params(whole_text)

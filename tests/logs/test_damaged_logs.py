@@ -8,14 +8,13 @@ import pytest
 from hypothesis import given, strategies as st
 
 import harness
-from harness.logs import dump
 from harness.logs.resolved import resolved_settings
 from harness.report.causes import explanation
 from tests.logs.test_explain import CRASH, ILLEGAL, ROOT, explain, root
 from tests.logs.test_real_logs import FILES
 
 DIGITS = "9" * 5000
-DUMP = f"{dump.MARKER}: "
+DUMP = "Dumping scheduler output: "
 ENGINE = "Initializing a V1 LLM engine "
 ODD_LINES = [
     f"{DUMP}req_id=a,prompt_token_ids_len={DIGITS},num_computed_tokens={DIGITS} num_scheduled_tokens={{a: {DIGITS}}}",

@@ -207,6 +207,17 @@ def test_the_scheduler_dump_is_kept():
     assert steps == [(0, 600, 0), (496, 16, 3)]
 
 
+def test_a_dump_on_its_own_line_with_one_entry_for_each_cached_request_is_kept():
+    dump = (
+        "Dumping scheduler output for model execution:\n"
+        "SchedulerOutput(scheduled_new_reqs=[], scheduled_cached_reqs=["
+        "CachedRequestData(req_id='a', new_token_ids=[3], num_computed_tokens=900), "
+        "CachedRequestData(req_id='b', new_token_ids=[4], num_computed_tokens=70)], num_scheduled_tokens={a: 1, b: 2})"
+    )
+    found = explain(by("EngineCore", dump) + CRASH).scheduled
+    assert [(r.computed_tokens, r.scheduled_tokens) for r in found] == [(900, 1), (70, 2)]
+
+
 def signature(log):
     return Failure(**dict(explain(log)), symptom="crash").signature
 
