@@ -69,7 +69,7 @@ def _convert(raw: bytes, paste: Paste, line: int | None) -> Imported:
     setup = [command for half in halves for command in half.launch.setup] + version.installs(paste)
     commands = _unused_commands(paste, setup)
     client = clients.among(commands, launch)
-    reported = failure.read(raw, paste)
+    reported = failure.read(raw, paste, halves[-1].flags)
     from_dump, dump_notes = dumps.request_of(reported, request)
     proposal = Proposal(_checked(server), [*clients.cues(None if request else client), *prose.cues(paste)])
     proposal.fill(request, from_dump, reported, text)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from harness.importer import captions, flags, mending, prose
 from harness.importer.commands import ENGINE_FLAG
@@ -33,6 +34,7 @@ _PARALLEL = re.compile(
 )
 _VARIABLE = re.compile(r"(?<![\w$])(VLLM_[A-Z\d_]++)=[\"']?([\w./-]*\w)")
 _NO_VALUE = re.compile(r"None|(?:args|self|config)\.[\w.]+|[\w.]+\.dtype|int|str|bool|float|Optional")  # in Python
+_CALL_OF_TORCH = re.compile(r"torch\.\w+\(")  # its `dtype` is a tensor's
 _OF_ANY_PROGRAM = {"model-name", "api-key", "served-model-name", "node-rank"}
 _ONE_WORD_SETTINGS = {"dtype", "quantization"}
 _MOST_LINES = 300
@@ -70,6 +72,15 @@ def launch_of(paste: Paste, launch: PastedLaunch) -> None:
                 launch.guesses = dict.fromkeys(names, number) | launch.guesses
 
 
+def other_setting(sentence: str, settings: dict[str, Any], paste: Paste) -> str | None:
+    """Return a flag that a sentence names only with values that a launch's `settings` do not give it, or None."""
+    matches: dict[str, bool] = {}
+    for words in _settings_in(sentence[:2000], paste):
+        for name, value in flags.read(PastedLaunch(0, words=words))[0].items():
+            matches[name] = matches.get(name, False) or str(settings.get(name, value)) == str(value)
+    return next((f"--{name}" for name, is_same in matches.items() if not is_same), None)
+
+
 def _sources(paste: Paste) -> Iterator[tuple[int, str]]:
     """Yield the lines that may hold settings, and the commands of other programs that pass them on to vLLM."""
     for command in paste.commands:
@@ -80,8 +91,8 @@ def _sources(paste: Paste) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(block.lines, block.line):
             is_read = (
                 number in paste.accounted
-                or prose.LOG_LINE.search(line)
-                or re.search(r"Error|torch\.\w+\(", line)
+                or prose.is_printed(line)
+                or _CALL_OF_TORCH.search(line)
                 or line.lstrip().startswith("# ")
             )
             if not is_read and re.search(r"(?i)--|=|_\w+\W*[:|]|len|parallel|dtype|quant|\b[tpd]p ?:? ?\d", line):

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from harness.base.credentials import is_secret
 from harness.base.redact import MASK
-from harness.importer import captions
+from harness.importer import captions, prose
 from harness.importer.launch import Paste, PastedLaunch
 
 _SETTING = re.compile(r"""(?<![\w${])([A-Z][A-Z\d_]*+)=("[^"]*+"|'[^']*+'|[^\s`"';]*+)""")
@@ -25,7 +25,6 @@ _AFFECTS_VLLM = re.compile(
 _COLLECT_ENV_SECTION = re.compile(
     r"(?:Environment Variables\s*\n[> ]*=+\s*|vLLM Build Flags(?:[^`\n]*+\n){1,80}?)\n((?:[> ]*\w+=.*\n?)+)"
 )
-_ADVICE = re.compile(r"For debugging consider passing|Set TORCH\w+=|try setting PYTORCH")  # in PyTorch's errors
 MACHINE_SPECIFIC = re.compile(r"VLLM_\w*(?:HOST|IP|PORT|ROOT|DIR|USAGE_SOURCE)")
 _MOST_NOTES = 300
 
@@ -57,7 +56,7 @@ def reconcile(launches: list[PastedLaunch], paste: Paste) -> None:
     missing = [
         each
         for each in relevant
-        if not _ADVICE.search(lines[each.line - 1])
+        if not prose.is_printed(lines[each.line - 1])
         if (each.name, each.value) not in in_collect_env and not any(_launch_has(one, each) for one in launches)
     ]
     launch.left_out += [

@@ -3,9 +3,11 @@
 import io
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from harness.base.terms import Kind, Symptom
-from harness.importer.launch import Paste
+from harness.importer import described
+from harness.importer.launch import Block, Paste
 from harness.importer.text import line_at
 from harness.logs.bug import Bug
 from harness.logs.kinds import CLIENT_ERROR
@@ -39,10 +41,11 @@ class Reported:
     guessed_from: int | None = None  # the line of the sentence that quotes it
 
 
-def read(raw: bytes, paste: Paste) -> Reported:
+def read(raw: bytes, paste: Paste, settings: dict[str, Any]) -> Reported:
     """Return the failure in a paste, which is given both as it came and decoded.
 
     If its code blocks show different failures, none is looked for, since any of them would reproduce the report.
+    Nor is one that is said to come with other flags than the imported launch's `settings`.
     """
     text = paste.text
     reported = _of_log(read_log(io.BytesIO(raw)))
@@ -53,6 +56,8 @@ def read(raw: bytes, paste: Paste) -> Reported:
     if len(lines_by_failure) > 1 and len({each.message for each in shown.values() if each.look_for}) > 1:
         lines = ", ".join(map(str, lines_by_failure.values()))
         return replace(reported, look_for={}, caution=f"the logs on lines {lines} differ, so any failure counts")
+    if reported.look_for and (caution := _of_another_launch(reported, logs, settings, paste)):
+        return Reported(caution=caution)
     if reported.look_for or reported.caution or not (error := _QUOTED_ERROR.search(text)):
         return reported
     line = line_at(text, error.start())
@@ -63,6 +68,18 @@ def read(raw: bytes, paste: Paste) -> Reported:
         return replace(reported, look_for=look_for, guessed_from=line)
     caution = f"the {error['name']} on line {line} does not say where vLLM failed, so any failure counts; set look_for"
     return replace(reported, caution=caution)
+
+
+def _of_another_launch(reported: Reported, logs: list[Block], settings: dict[str, Any], paste: Paste) -> str | None:
+    """Return a caution if each log with the failure comes after a sentence that gives a flag another value."""
+    lines = paste.text.split("\n")
+    caution = None
+    for log in (each for each in logs if any(reported.message in line for line in each.lines)):
+        sentence = next(filter(str.strip, reversed(lines[: max(log.line - 2, 0)])), "")  # before its fence
+        if not (flag := described.other_setting(sentence, settings, paste)):
+            return None
+        caution = f"the log on line {log.line} is of a launch with another {flag}, so any failure counts"
+    return caution
 
 
 def _of_log(reading: Reading) -> Reported:

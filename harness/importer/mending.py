@@ -14,7 +14,9 @@ from harness.importer import flags
 from harness.importer.launch import Paste
 from harness.importer.shell import UnreadableError, parse
 
-PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z\d][\w ./:|-]{0,60}(?<! )(?<! \d)>")
+PLACEHOLDER = re.compile(
+    r"(?<!<)<[A-Za-z\d][\w ./:|-]{0,60}(?<! )(?<! \d)>|(?<!\$)\{[A-Za-z][\w-]*+(?: [\w-]++){1,5}\}"
+)
 
 _PIECE = re.compile(
     # A backslash on a command's last line ends it, if an empty line and another command follow.
@@ -22,8 +24,7 @@ _PIECE = re.compile(
     r"|(?P<dropped>(?<=\S)\\\n(?=[^\s#-])|(?<!\S)#[^\n]*+)"
     r"|(?P<space>(?:\\{1,2}|(?<=\s)[`^])(?:[ \t]++#[^\n]*+|[ \t]*+)(?:\n|\Z)(?:[ \t]*+(?:#[^\n]*+)?\n)*+"
     r"|(?<=\s)\\[ \t]+|\\[ \t]+(?=--)|`#[^`\n]*`)"
-    rf"|(?P<text>{PLACEHOLDER.pattern}|(?<!\$)\{{[A-Za-z][\w-]*+(?: [\w-]++){{1,5}}\}}"
-    r"|(?<=[A-Za-z])'(?=(?:s|t|d|m|ve|re|ll)[\s.,]))"
+    rf"|(?P<text>{PLACEHOLDER.pattern}|(?<=[A-Za-z])'(?=(?:s|t|d|m|ve|re|ll)[\s.,]))"
     r"""|(?P<json>\{(?=\s*+["'][\w.-]++["']\s*+:)|\[(?="[^"\n]*+"[,\]]))"""
     r"|\$(?P<name>[A-Za-z_]\w*+|\d)"
     r"""|\\.|\$'(?:[^'\\]|\\.)*+'|'[^']*+'|"(?:[^"\\]|\\.)*+"|(?P<unclosed>['"])|[\w/.=-]++|.""",

@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.importer import captions, flags
 from harness.importer.launch import PastedLaunch
-from harness.importer.prose import LOG_LINE
+from harness.importer.prose import is_printed
 from harness.releases import facts
 
 _IMAGE = re.compile(
@@ -19,7 +19,6 @@ _ENGINE_FLAG = re.compile(
     r"parallel|gpu[-_]mem\w*|kv|enforce|enable|disable(?![-_](?:tqdm|shuffle))|async|attention|compilation|block[-_]size|mamba|moe"
     r"|cudagraph|quantization|dtype|distributed|cpu[-_]offload|hf[-_]overrides|tp\b|pp(?=[ =]\d\b))(?:[-_][a-z\d]++)*+"
 )
-_ADVICE = re.compile(rf"{LOG_LINE.pattern}|Error\b|\[--")  # the flags in such a line are vLLM's own advice
 _RUNS_RECIPE = re.compile(r"(?:run-recipe\.(?:sh|py)|sparkrun run) [^`]*")
 _FLAGS_PER_NOTE = 6
 _MOST_FLAGS = 60
@@ -41,7 +40,7 @@ def reconcile(lines: list[str], launch: PastedLaunch, launch_flags: dict[str, An
             len(place_by_missing_flag) < _MOST_FLAGS
             and not launch_has_it
             and name not in existing_notes
-            and not _ADVICE.search(lines[number - 1])
+            and not is_printed(lines[number - 1])
         ):
             place_by_missing_flag.setdefault(name, f"{flag} (line {number})")
     for number, command in _distinct_matches(_RUNS_RECIPE, lines):

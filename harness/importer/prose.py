@@ -13,6 +13,12 @@ LOG_LINE = re.compile(
     r"\b(?:INFO|WARNING|ERROR|DEBUG|CRITICAL)\b[ :]|pid=\d|\d%\||% Completed|KV cache usage"
     r"""|^\s*(?:\[rank\d|File ["/]|Traceback |frame #|[\^~]{3})"""
 )
+# An error's message, a program's usage, and the advice that PyTorch prints after an error, on lines of its own.
+_MESSAGE = re.compile(r"Error\b|\[--|For debugging consider passing|Set TORCH\w+=|try setting PYTORCH")
+_ABOUT_ANOTHER_ISSUE = re.compile(
+    r"(?i)\W*+(?:(?:possibly |likely )?(?:related|similar|see also)(?: issues?| to)?\W*+)?(?:(?:issue|pr)\W*+)?"
+    r"(?:(?<=#)\d{3,6}\b|https://github\.com/\S+/(?:issues|pull)/)"
+)
 _WORDS = {"two": 2, "three": 3, "four": 4, "five": 5, "eight": 8, "ten": 10, "second": 2, "third": 3}
 _WORDS |= {"few": 4, "several": 4, "multiple": 4, "multi": 4, "many": 16, "dozen": 50, "hundred": 300, "thousand": 2000}
 _DIGITS = r"(?<![\w.,/-])\d{1,3}(?:,\d{3}|\d{0,4})(?:(?:\.\d)?k)?(?![.,]?\d)"
@@ -36,7 +42,7 @@ _PATTERNS = {
     "concurrency": [
         rf"{_N} (?:or more )?(?:{_AT_ONCE}(?: \w+)? {_REQUESTS}|concurrent\b|concurrency|in.flight)",
         rf"{_N} (?:\w+ )?{_REQUESTS} (?:\w+ ){{0,3}}{_TOGETHER}",
-        rf"(?:concurrency|concurrent {_REQUESTS}|batch.size|并发数?){_IS}{_N}",
+        rf"(?:concurrency|concurrent {_REQUESTS}|(?<![_-])batch.size|并发数?){_IS}{_N}",
         rf"{_AT_ONCE} {_REQUESTS}|concurrently|concurrency|under (?:\w+ )?load|(?:high|heavy) (?:load|traffic)",
         r"(?:stress|load).test|并发|压测",
     ],
@@ -103,14 +109,19 @@ class Cue:
     works: bool = False  # the sentence seems to say that all is well with it
 
 
+def is_printed(line: str) -> bool:
+    """Return True if a program seems to have printed a line. A setting in it may be only advice."""
+    return bool(LOG_LINE.search(line) or _MESSAGE.search(line))
+
+
 def sentences(paste: Paste) -> Iterator[tuple[int, str]]:
-    """Yield the number and the text of each line that a person wrote to be read: prose, and comments in code."""
+    """Yield the number and the text of each line that a person wrote about this bug: prose, and comments in code."""
     for block in paste.blocks:
         for number, line in enumerate(block.lines, block.line):
             if block.is_code or number in paste.accounted or number in paste.python:
                 line = f" {line}".partition(" # ")[2]
             line = line[:_LONGEST_LINE]
-            if line.strip() and not LOG_LINE.search(line):
+            if line.strip() and not (LOG_LINE.search(line) or _ABOUT_ANOTHER_ISSUE.match(line)):
                 yield number, re.sub(r"`[^`]*`|<img.*|\S*https?://\S*", _unless_prose, line)
 
 

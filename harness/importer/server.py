@@ -20,7 +20,7 @@ from harness.scenario.values import as_list
 
 _NETWORK_FLAGS = re.compile(r"host|port|uds|root-path|ssl-.*|enable-ssl-refresh")
 _PLACEHOLDER = re.compile(
-    rf"(?:^|[/=]){PLACEHOLDER.pattern}(?:$|[/:])|^(?:\.\.\.|\u2026|[xX*]{{3,}}|\{{+[\w. -]+\}}+)$"
+    rf"(?:^|[/=])(?:{PLACEHOLDER.pattern})(?:$|[/:])|^(?:\.\.\.|\u2026|[xX*]{{3,}}|\{{+[\w. -]+\}}+)$"
 )
 _KEY_THAT_HOLDS_MARKUP = re.compile(r"^$|_(?:str|tokens?|tag)$")  # here <think> is meant as it is written
 _LONGEST_PLACEHOLDER = 200

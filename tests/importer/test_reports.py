@@ -634,3 +634,34 @@ def test_a_launch_is_not_put_together_from_words_that_only_look_like_its_parts()
 def test_a_least_version_of_a_package_is_a_setup_and_a_listed_one_is_none():
     found = Report(f"[pip3] torch==2.10.0\n\nIt needs `transformers>=5.5.0`.\n{LAUNCH}").yaml
     assert re.findall(r'#   - "(.*)"', found) == ["pip install 'transformers>=5.5.0'"]
+
+
+@pytest.mark.parametrize(
+    ("sentence", "is_looked_for"),
+    [
+        ("With TP=1 it fails:", False),
+        ("With `--max-model-len 4096` the error is another:", False),
+        ("With TP=2 it fails:", True),
+        ("With TP=1 and with TP=2 it fails:", True),
+        ("It fails:", True),
+    ],
+)
+def test_the_error_of_a_launch_with_other_settings_is_not_looked_for(sentence, is_looked_for):
+    log = traceback_through(("core.py", "step"))
+    report = Report(f"{sentence}\n\n```\n{log}```\n```\nvllm serve org/m -tp 2 --max-model-len 8192\n```")
+    assert bool(report.scenario.look_for) == is_looked_for
+    assert ("line 4 is of a launch with another --" in str(report.notes)) != is_looked_for
+
+
+@pytest.mark.parametrize(
+    "start", ["- #12345:", "#12345 -", "PR #12345,", "Related: #12345", "* https://github.com/a/b/issues/12345"]
+)
+def test_nothing_is_guessed_from_the_title_of_another_issue(start):
+    words = "incorrect results with 32 concurrent requests on vLLM 0.27.1"
+    assert "a guess" not in Report(f"{LAUNCH}{start} {words}").yaml
+    assert Report(f"{LAUNCH}Unlike #12345, {words}").yaml.count("a guess") == 3
+
+
+def test_the_batch_size_of_a_training_job_is_no_load():
+    assert Report(f"{LAUNCH}We run `sft.py --global_batch_size 16`.").scenario.workload.concurrency == 1
+    assert Report(f"{LAUNCH}It dies at batch size 16.").scenario.workload.concurrency == 16
