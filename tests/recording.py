@@ -77,6 +77,7 @@ class Production:
     def close(self):
         self.kill()
         self.loop.close()
+        recorder._network_disk.cache_clear()
         recorder._launch.cache_clear()
 
 

@@ -46,6 +46,10 @@ _NEW_FILE = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL
 _FILES = 8  # among which KEPT_BYTES are shared, since only a whole file can be deleted
 _TICK_SECONDS = 60  # between new files, and before another try after trouble
 _SLOW_SECONDS = 0.25  # a disk that takes longer than this for one step holds the requests up
+_MOUNTS = Path("/proc/self/mounts")
+_NETWORK_DISK = re.compile(  # a write there can wait for ever. FUSE is mostly a bucket or a share
+    r"nfs4?|cifs|smb3|afs|ceph|lustre|gpfs|beegfs|wekafs|panfs|fuse(?:\.(?!fuse-overlayfs|grpcfuse).*)?"
+)
 _ROUTE = re.compile(  # those that run the model. Only the bodies of the first line's can be replayed
     r"/(?:(completions|embeddings|responses|messages|score|rerank)"
     r"|pooling|classify|audio/\w+|invocations|completions/batch|generate|embed|v2/chat|generative_scoring)/?$"
@@ -347,8 +351,23 @@ def _folder() -> Path:
     """Return the folder for this start of the server. Its API processes share a random key, which names the folder."""
     if not (root := os.environ.get("CRASHLADDER_RECORD_DIR")):
         raise OSError(0, "CRASHLADDER_RECORD_DIR is not set")
+    if kind := _network_disk(root):
+        raise OSError(0, f"CRASHLADDER_RECORD_DIR is on {kind}, which could hold the server up; use a local disk")
     digest = hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()
     return Path(root).expanduser() / f"server-{digest[:12]}"
+
+
+@functools.cache
+def _network_disk(root: str) -> str | None:
+    """Return the kind of file system that a folder is on, if that is a network's. It is then never touched."""
+    mounts = os.fsdecode(_MOUNTS.read_bytes()).splitlines() if _MOUNTS.exists() else []
+    kinds = {place.replace("\\040", " "): kind for _, place, kind, *_ in (line.split(" ") for line in mounts)}
+    for resolve in (os.path.abspath, os.path.realpath):  # only the second reads the disk
+        path = Path(resolve(Path(root).expanduser()))
+        kind = next((kinds[str(each)] for each in (path, *path.parents) if str(each) in kinds), "")
+        if _NETWORK_DISK.fullmatch(kind):
+            return kind
+    return None
 
 
 def is_locked(file: Path) -> bool:

@@ -119,6 +119,22 @@ def test_a_missing_disk_costs_one_line_in_the_log(production, monkeypatch, caplo
     assert [message.endswith(cause) for message in caplog.messages] == [True]
 
 
+@pytest.mark.parametrize(
+    ("folder", "kind"),
+    [("our share/a", "nfs4"), ("link/a", "nfs4"), ("bucket", "fuse.s3fs"), ("our share/local/a", ""), ("buckets", "")],
+)
+def test_a_network_disk_is_never_written_to(production, monkeypatch, caplog, folder, kind):
+    mounts = {"": "ext4", "our\\040share": "nfs4", "our\\040share/local": "xfs", "bucket": "fuse.s3fs"}
+    Path("mounts").write_text("".join(f"a {Path.cwd() / place} {each} rw 0 0\n" for place, each in mounts.items()))
+    Path("link").symlink_to("our share")
+    monkeypatch.setattr(recorder, "_MOUNTS", Path("mounts"))
+    monkeypatch.setenv("CRASHLADDER_RECORD_DIR", folder)
+    assert_passes_through(production.start())
+    production.wait(2 * MINUTE)
+    assert Path(folder).exists() == (not kind)
+    assert [f"is on {kind}, which could hold the server up" in each for each in caplog.messages] == [True] * bool(kind)
+
+
 @pytest.mark.parametrize("has_some_room", [False, True])
 def test_after_a_full_disk_it_goes_on_and_counts_what_was_lost(production, monkeypatch, caplog, has_some_room):
     write = os.write
