@@ -236,7 +236,6 @@ class Proposal:
     def _choose_ladder(self, reported: Reported) -> None:
         """Vary the load or the media if there are any, or else the length of the prompt."""
         request, workload = self.blocks["request"], self.blocks["workload"]
-        limit = self._limit
         length = self._cue("prompt_tokens")
         if "duration" in workload:
             self.comments["ladder"] = "No ladder, since each probe is long. If this fails, `reduce` makes it smaller."
@@ -249,13 +248,21 @@ class Proposal:
         ):
             if high > low and self._set("ladder", axis, [low, high]):
                 self.comments["ladder"] = comment
-                if length:
-                    is_longest = limit and length.numbers[0] >= limit
-                    self._guess("request", "prompt_tokens", "max" if is_longest else length.numbers[0], length)
+                self._fix_length(reported.lengths, length)
                 return
-        self._ladder_of_lengths(reported, limit, length)
+        self._ladder_of_lengths(reported, length)
 
-    def _ladder_of_lengths(self, reported: Reported, limit: int | None, length: Cue | None) -> None:
+    def _fix_length(self, dumped: tuple[int, ...], named: Cue | None) -> None:
+        """Give the prompts the lengths in the scheduler's dump, or else one from prose, where no ladder varies them."""
+        # The dump's lengths include the tokens of any media.
+        if dumped and not self.blocks["request"].keys() & {"prompt_tokens", "images", "audio"}:
+            span = {"min": min(dumped), "max": max(dumped)}
+            self._set("request", "prompt_tokens", span if len(set(dumped)) > 1 else dumped[0])
+        if named:
+            is_longest = self._limit and named.numbers[0] >= self._limit
+            self._guess("request", "prompt_tokens", "max" if is_longest else named.numbers[0], named)
+
+    def _ladder_of_lengths(self, reported: Reported, length: Cue | None) -> None:
         """Vary the length of the prompt, around any that the paste gives. For a literal prompt, say how to do so."""
         request, workload = self.blocks["request"], self.blocks["workload"]
         given = request.get("prompt_tokens")
@@ -266,7 +273,7 @@ class Proposal:
             rungs: list[Any] = [*filter(None, [min(lengths[0] // 4, _DEFAULT_RUNGS[0])]), *lengths]
             comment = "The lengths that the paste shows, and one below them."
         else:
-            rungs, comment = _proposed_rungs(limit, length), _GUESS
+            rungs, comment = _proposed_rungs(self._limit, length), _GUESS
         if self._set("ladder", "prompt_tokens", rungs):
             self.comments["ladder"] = comment
             if length and length.numbers[0] in rungs and not lengths:

@@ -8,6 +8,7 @@ import wave
 from pathlib import Path
 
 import pytest
+import yaml
 from PIL import Image
 
 import harness
@@ -665,3 +666,15 @@ def test_nothing_is_guessed_from_the_title_of_another_issue(start):
 def test_the_batch_size_of_a_training_job_is_no_load():
     assert Report(f"{LAUNCH}We run `sft.py --global_batch_size 16`.").scenario.workload.concurrency == 1
     assert Report(f"{LAUNCH}It dies at batch size 16.").scenario.workload.concurrency == 16
+
+
+@pytest.mark.parametrize(
+    ("lengths", "words", "shown"),
+    [([900, 70, 300], "", "prompt_tokens: {min: 70, max: 900}"), ([900], "It dies under load.", "prompt_tokens: 900")],
+)
+def test_a_ladder_over_the_load_keeps_the_lengths_of_the_dump(lengths, words, shown):
+    new = "".join(f"NewRequestData(req_id=a{n},prompt_token_ids_len={n},num_computed_tokens=0), " for n in lengths)
+    dump = f"ERROR Dumping scheduler output: SchedulerOutput(scheduled_new_reqs=[{new}])"
+    report = Report(f"{words}\n{LAUNCH}```\n{dump}\n{traceback_through(('core.py', 'run_busy_loop'))}```")
+    assert list(report.scenario.ladder) == ["concurrency"]
+    assert yaml.safe_load(shown).items() <= yaml.safe_load(report.yaml)["request"].items()
