@@ -4,7 +4,9 @@ import math
 import os
 import random
 import tempfile
+from collections import defaultdict
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -37,7 +39,7 @@ CASES = {
 
 def priced_run(blocks, seed):
     """Return the result of a healthy run on a simulated GPU, and how long it took on that GPU's clock."""
-    clock, chance = Clock(), random.Random(seed)
+    clock, askings = Clock(), defaultdict(count)
     planted, scores_at = standin.StandIn.planted, standin.scores_at
 
     def charged(server, *, at_boot, **seen):
@@ -47,6 +49,8 @@ def priced_run(blocks, seed):
         return planted(server, at_boot=at_boot, **seen)
 
     def noisy(*arguments):
+        # The noise follows the token and how often it was asked for, since requests come in no fixed order.
+        chance = random.Random(f"{seed} {arguments[:3]} {next(askings[arguments[:3]])}")
         # Each of the two paths gets half of the variance.
         size = chance.lognormvariate(math.log(NOISE.median), NOISE.sigma) * chance.gauss() / math.sqrt(2)
         return {token: score + size for token, score in scores_at(*arguments).items()}
