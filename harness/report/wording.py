@@ -64,7 +64,7 @@ def _answer(finding: Finding, quote: Quote) -> str:
         case Conclusion.SCATTERED:
             return f"Scattered: {axis_name}fails at {_scattered(finding, quote)}, and passes at the other values tried."
         case Conclusion.ALWAYS_FAILS:
-            return f"Always fails: {_all_that_failed(finding, axis_name, fails)} ({certainty})."
+            return f"Always fails{_all_that_failed(finding, axis_name, fails)} ({certainty})."
         case Conclusion.CUMULATIVE:
             earlier = count_of(len(finding.history) - 1, "earlier probe")
             what = f"{axis_name}{fails}" if finding.axis else "the request"
@@ -110,13 +110,13 @@ def _no_failure(finding: Finding, quote: Quote) -> str:
 
 
 def _all_that_failed(finding: Finding, name: str, fails: str) -> str:
-    """Say where a failure that never passed was seen.
+    """Say after a colon where a failure that never passed was seen, or return "" if nothing was varied.
 
     `name` is the axis's name with a space after it, and `fails` is the failing value as text.
     """
     if finding.turn:  # a search over builds, in which the newer ones gave no answer
-        return f"every {name}that answered, up to {fails}"
-    return f"every {name}tried, from {fails}" if finding.fails_at is not None else "every try"
+        return f": every {name}that answered, up to {fails}"
+    return f": every {name}tried, from {fails}" if finding.fails_at is not None else ""
 
 
 def _band(finding: Finding, quote: Quote) -> str:

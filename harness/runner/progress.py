@@ -153,7 +153,9 @@ class Narrator:
         if probe.followup and outcome.status == Status.PASS and is_repeat:
             return
         self._update_estimate(ended)
-        why = probe.followup or ("replaying" if probe.replay is not None else _PURPOSE_WORDS[probe.purpose])
+        is_as_written = probe.purpose == Purpose.RUNG and not self._state.started.axis
+        purpose = "as written" if is_as_written else _PURPOSE_WORDS[probe.purpose]
+        why = probe.followup or ("replaying" if probe.replay is not None else purpose)
         idle = f", {show_duration(probe.idle)} later" if probe.idle else ""
         self._emit(
             f"  {self._name_of_point(probe)} ({why}{idle}, {show_duration(outcome.seconds)}): {_describe(outcome)}"

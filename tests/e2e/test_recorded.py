@@ -145,3 +145,10 @@ def test_a_time_that_cannot_be_read_is_refused_by_its_line_before_a_boot(rig, se
 def test_timed_goes_only_with_a_replay_and_no_other_pace(rig, workload):
     with pytest.raises(harness.ScenarioError, match="timed"):
         rig.run(workload=write((0, "a"))["workload"] | workload, ladder=None)
+
+
+def test_a_run_without_a_ladder_speaks_of_none(rig):
+    shown = []
+    rig.run("prompt > 600", request={"prompt_tokens": 700}, ladder=None, options={"on_progress": shown.append})
+    assert any("the request (as written, " in (each.line or "") for each in shown)
+    assert "**Always fails (confirmed).**" in (rig.out / "report.md").read_text()
