@@ -12,11 +12,13 @@ _YAML_KEY = re.compile(r"\s*[a-z][\w.-]*:\s*")  # of YAML
 _PYTHON_BLOCK_START = re.compile(r"\s*(?:def|class|if|elif|for|with|while|async) [^(_]*[(_].*:\s*")
 _NOT = r"(?:\b(?:not|cannot|no|never|nothing|without)|n't) (?:\w+ )?"
 _BAD = r"(?:crash|fail|error|hang|dies\b|broke|break)"
-_GOOD = r"(?:work(?:s|ed|ing|-?arounds?)?|fine|ok|fix(?:es|ed)?|stable)\b"
+_GOOD = r"(?:work(?:s|ed|ing|-?arounds?)?|fine|ok|fix(?:es|ed)?|(?:re)?solve[sd]|stable)\b"
+_MENDS = r"\b(?:avoid|fix|stop|resolv|solv|prevent|eliminat)\w*"
 _RECURS = r"(?:happen|occur|repro(?:duces?)?\b|issue|problem)"  # these say little, unless they are denied
 _CLAIM = re.compile(
-    rf"(?P<works>(?:{_NOT}|\b(?:avoid|fix|stop)\w* (?:\w+ )?){_BAD}|{_NOT}{_RECURS}|\b{_GOOD})"
-    rf"|{_NOT}{_GOOD}|\b{_BAD}|\brepro",
+    rf"(?P<works>{_BAD}\w* (?:go(?:es)? away|disappears?|is gone)|(?:{_NOT}|{_MENDS} (?:\w+ )?){_BAD}"
+    rf"|{_NOT}{_RECURS}|\b{_GOOD})"
+    rf"|{_NOT}(?:{_GOOD}|{_MENDS}(?: \w+)?)|\b{_BAD}|\brepro",
     re.I,
 )
 # These count only in a caption. A sentence may have them for what was expected.

@@ -8,6 +8,7 @@ from harness.base.errors import UsageError
 from harness.importer import (
     captions,
     described,
+    dockerfile,
     engineline,
     flags,
     inspect,
@@ -51,6 +52,7 @@ def choose(paste: Paste, line: int | None) -> list[Candidate]:
     launch.left_out += paste.left_out + paste.problems
     for half in halves:
         _name_model(half, paste)
+        dockerfile.apply(paste, half.launch)
         if half.loose:
             launch.left_out.append(f"words on line {half.launch.line} that belong to no flag: {' '.join(half.loose)}")
         nodes.set_count(paste, half.launch, half.flags)

@@ -83,8 +83,8 @@ def _convert(raw: bytes, paste: Paste, line: int | None) -> Imported:
     notes: list[PastedLaunch | FoundRequest] = [*(half.launch for half in halves), *filter(None, [request])]
     left_out = [note for each in notes for note in each.left_out] + request_notes + dump_notes + proposal.left_out()
     cautions = [*hazards(server), *(note for each in notes for note in each.cautions), *proposal.cautions]
-    if guesses:
-        cautions.append(f"these are guesses: {', '.join(f'{key[-1]} (line {at})' for key, at in guesses.items())}")
+    guessed = [f"{key[-1]} (line {at})" for key, at in guesses.items()]
+    cautions += [f"these are guesses: {', '.join(guessed[at : at + 6])}" for at in range(0, len(guessed), 6)]
     return with_notes(body, [*left_out, *account.notes(paste, unused)], cautions, redactor)
 
 

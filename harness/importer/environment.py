@@ -36,6 +36,7 @@ class _Setting:
     name: str
     value: str
     line: int
+    is_printed: bool = False  # by a program, so it may be only advice
 
 
 def reconcile(launches: list[PastedLaunch], paste: Paste) -> None:
@@ -56,7 +57,7 @@ def reconcile(launches: list[PastedLaunch], paste: Paste) -> None:
     missing = [
         each
         for each in relevant
-        if not prose.is_printed(lines[each.line - 1])
+        if not each.is_printed
         if (each.name, each.value) not in in_collect_env and not any(_launch_has(one, each) for one in launches)
     ]
     launch.left_out += [
@@ -76,16 +77,19 @@ def _find_settings(lines: list[str]) -> Iterator[_Setting]:
 
     It may be written as NAME=value, as Python's `environ[...] =`, as a YAML key, or as Kubernetes' `name:` with
     `value:` on the next line. The value loses its quotes, or else the punctuation of a sentence after it.
+    A line that a program printed counts apart, so that it does not hide the same setting in a person's words.
     """
     seen = set()
     for number, (line, following) in enumerate(pairwise([*lines, ""]), 1):
         line = f"{line}\n{following}" if "name:" in line and following.lstrip().startswith("value:") else line
         line = _OTHER_SPELLING.sub(lambda match: f" {match['python'] or match['kubernetes'] or match['yaml']}=", line)
-        for name, written in _SETTING.findall(line):
+        found = _SETTING.findall(line)
+        is_printed = bool(found) and prose.is_printed(line)
+        for name, written in found:
             value = written[1:-1] if written[:1] in "\"'" else re.sub(r"(?<=\w)[.,:)\]*\\]+$", "", written)
-            if (name, value) not in seen:
-                seen.add((name, value))
-                yield _Setting(name, value, number)
+            if (name, value, is_printed) not in seen:
+                seen.add((name, value, is_printed))
+                yield _Setting(name, value, number, is_printed)
 
 
 def _launch_has(launch: PastedLaunch, setting: _Setting) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.base.terms import Kind, Symptom
-from harness.importer import described
+from harness.importer import described, prose
 from harness.importer.launch import Block, Paste
 from harness.importer.text import line_at
 from harness.logs.bug import Bug
@@ -58,7 +58,14 @@ def read(raw: bytes, paste: Paste, settings: dict[str, Any]) -> Reported:
         return replace(reported, look_for={}, caution=f"the logs on lines {lines} differ, so any failure counts")
     if reported.look_for and (caution := _of_another_launch(reported, logs, settings, paste)):
         return Reported(caution=caution)
-    if reported.look_for or reported.caution or not (error := _QUOTED_ERROR.search(text)):
+    if (name := reported.look_for.get("exception")) and "function" not in reported.look_for:
+        return replace(reported, guessed_from=_line_outside_a_log(reported.message or name, text))
+    return reported if reported.look_for or reported.caution else _with_quoted_error(reported, text)
+
+
+def _with_quoted_error(reported: Reported, text: str) -> Reported:
+    """Add the first error that a text quotes to what its logs show, as a guess, or else a caution that names it."""
+    if not (error := _QUOTED_ERROR.search(text)):
         return reported
     line = line_at(text, error.start())
     message = re.sub(r"""["']\).*""", "", error["message"])
@@ -68,6 +75,12 @@ def read(raw: bytes, paste: Paste, settings: dict[str, Any]) -> Reported:
         return replace(reported, look_for=look_for, guessed_from=line)
     caution = f"the {error['name']} on line {line} does not say where vLLM failed, so any failure counts; set look_for"
     return replace(reported, caution=caution)
+
+
+def _line_outside_a_log(message: str, text: str) -> int | None:
+    """Return the first line with an error's message, unless one is of a log. By itself it may be any program's."""
+    found = [(number, line) for number, line in enumerate(text.split("\n"), 1) if message in line]
+    return found[0][0] if found and not any(prose.LOG_LINE.search(line) for _, line in found) else None
 
 
 def _of_another_launch(reported: Reported, logs: list[Block], settings: dict[str, Any], paste: Paste) -> str | None:
@@ -87,9 +100,10 @@ def _of_log(reading: Reading) -> Reported:
     cause = reading.cause()
     if cause.kind == Kind.HOST_ERROR:
         is_in_vllm = "/vllm/" in cause.excerpt and "collect_env" not in cause.excerpt
+        unless = "" if is_in_vllm else f", so it counts only with `look_for.kind: {cause.kind}`"
         return Reported(
             look_for={"kind": str(cause.kind)} if is_in_vllm else {},  # a run would not count it otherwise
-            caution=f"the paste's error is usually a problem of the reporter's host, not of vLLM: {cause.cure}",
+            caution=f"the paste's error is usually a problem of the reporter's host, not of vLLM{unless}: {cause.cure}",
         )
     return Reported(
         look_for=_look_for(cause),

@@ -32,16 +32,12 @@ def reconcile(lines: list[str], launch: PastedLaunch, launch_flags: dict[str, An
     """
     _read_images(lines, launch, others)
     existing_notes = "\n".join(launch.left_out + launch.cautions).replace("_", "-")
+    typed = [line if "--" in line and not is_printed(line) else "" for line in lines]
     place_by_missing_flag: dict[str, str] = {}
-    for number, flag in _distinct_matches(_ENGINE_FLAG, lines):
+    for number, flag in _distinct_matches(_ENGINE_FLAG, typed):
         name = flags.full_name(flag).removeprefix("no-")
         launch_has_it = name in launch_flags or facts.inverse(name) in launch_flags
-        if (
-            len(place_by_missing_flag) < _MOST_FLAGS
-            and not launch_has_it
-            and name not in existing_notes
-            and not is_printed(lines[number - 1])
-        ):
+        if len(place_by_missing_flag) < _MOST_FLAGS and not launch_has_it and name not in existing_notes:
             place_by_missing_flag.setdefault(name, f"{flag} (line {number})")
     for number, command in _distinct_matches(_RUNS_RECIPE, lines):
         if options := flags.named_in(command):

@@ -13,7 +13,10 @@ _PLACEMENT = re.compile(
 _SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 _WITHOUT_RAY = "over several nodes the server runs with --nnodes in place of Ray, so a bug of Ray's will not show"
 _NEEDS_RAY = "a run cannot start Ray over several nodes; give --url, or write mp to run with --nnodes in place of Ray"
-_CLUSTER = re.compile(r"ray start\b[^\n]{0,200}--address|run_cluster\.sh|multi-node-serving|LeaderWorkerSet|RayCluster")
+_CLUSTER = re.compile(
+    r"ray start\b[^\n]{0,200}--address|run_cluster\.sh|multi-node-serving|LeaderWorkerSet|RayCluster"
+    r"|\b(?:[2-9]|\d\d|two|four)[ -]nodes?\b"
+)
 _RAY = re.compile(r"\bray start\b|run_cluster\.sh|multi-node-serving|RayCluster")
 _SLURM = re.compile(r"(?m)^#SBATCH +(?:--nodes[= ]|-N ?)(\d{1,4})\b")
 

@@ -43,7 +43,7 @@ _ROUTES = {
     "embeddings": re.compile(r"/v1/embeddings|serving_embedding"),
 }
 _MEDIA_IN_TRACEBACK = {"audio": re.compile(r"audio|speech"), "images": re.compile(r"image|vision|visual|multimodal/")}
-_UNNAMED = {"crash", "reply"}  # topics of prose that set no key, and so are not named as left out
+_UNNAMED = {"crash", "reply", "route", "speculation"}  # topics that set no key, so are not named as left out
 _HEARS = re.compile(r"(?i)whisper|audio|speech|vox|\basr\b")  # in the name of a model
 _IN_LIST_OF_ROUTES = ("Route: ", "Route: /v1")  # which vLLM logs as it starts
 
@@ -74,6 +74,7 @@ class Proposal:
             self.blocks["request"] = from_dump
             self.blocks["workload"] = {"concurrency": len(reported.lengths)} if reported.lengths[1:] else {}
             self.comments["request"] = "As in the step that failed, by the scheduler's dump."
+        self._caution_of_what_is_missing()
         if video := self._cue("video"):
             self.cautions.append(f"line {video.line} speaks of a video, and crashladder generates none")
             self._used(video)
@@ -85,6 +86,13 @@ class Proposal:
         self._guess_load()
         self._choose_failure(reported)
         self._choose_ladder(reported)
+
+    def _caution_of_what_is_missing(self) -> None:
+        """Say so if the report speaks of a route that gets no request, or of speculation that the launch lacks."""
+        if route := self._cue("route"):
+            self.cautions.append(f"line {route.line} speaks of {route.words}, and the scenario sends nothing there")
+        if (method := self._cue("speculation")) and not (self.server.speculative or self.server.is_pair):
+            self.cautions.append(f"line {method.line} speaks of {method.words}, and the server has no `speculative`")
 
     @property
     def _release(self) -> Version:
@@ -194,18 +202,19 @@ class Proposal:
         self.cautions += filter(None, [reported.caution])
         if reported.guessed_from:
             self.guesses["look_for",] = reported.guessed_from
-        if reported.look_for and not (reported.guessed_from and (self._cue("garbage") or self._cue("wrong"))):
-            return
-        if reported.look_for:  # an error that is only quoted must not hide the wrong output
+        garbage, wrong, hang, reply = map(self._cue, ("garbage", "wrong", "hang", "reply"))
+        if reported.guessed_from and (garbage or wrong):  # an error that is only quoted must not hide the wrong output
             self.cautions.append(f"the error on line {reported.guessed_from} is not looked for, so any failure counts")
             self.blocks["look_for"] = {}
             del self.guesses["look_for",]
-        garbage, wrong, hang = map(self._cue, ("garbage", "wrong", "hang"))
+        elif reported.look_for and not reported.guessed_from:
+            return
+        is_loud = self._cue("crash") or (reported.traceback and not reported.guessed_from)
         if cue := wrong or garbage:
             self._guess_checks(cue, garbage)
-        elif hang and not (self._cue("crash") or reported.traceback):
+        elif hang and not (is_loud or reported.look_for):
             self._guess("look_for", "symptom", Symptom.HANG.value, hang)
-        elif (reply := self._cue("reply")) and not (self._cue("crash") or reported.traceback or reported.caution):
+        elif reply and not (is_loud or reported.caution):
             self.cautions.append(
                 f"the report seems to be about what a reply holds (line {reply.line}), which no check sees, "
                 "so a run may pass; write the test as workload.script"

@@ -14,15 +14,15 @@ LOG_LINE = re.compile(
     r"""|^\s*(?:\[rank\d|File ["/]|Traceback |frame #|[\^~]{3})"""
 )
 # An error's message, a program's usage, and the advice that PyTorch prints after an error, on lines of its own.
-_MESSAGE = re.compile(r"Error\b|\[--|For debugging consider passing|Set TORCH\w+=|try setting PYTORCH")
+_MESSAGE = re.compile(r"^[^`]*Error:|\[--|For debugging consider passing|Set TORCH\w+=|try setting PYTORCH")
 _ABOUT_ANOTHER_ISSUE = re.compile(
     r"(?i)\W*+(?:(?:possibly |likely )?(?:related|similar|see also)(?: issues?| to)?\W*+)?(?:(?:issue|pr)\W*+)?"
     r"(?:(?<=#)\d{3,6}\b|https://github\.com/\S+/(?:issues|pull)/)"
 )
-_WORDS = {"two": 2, "three": 3, "four": 4, "five": 5, "eight": 8, "ten": 10, "second": 2, "third": 3}
+_WORDS = {"two": 2, "three": 3, "four": 4, "five": 5, "eight": 8, "ten": 10, "twenty": 20, "second": 2, "third": 3}
 _WORDS |= {"few": 4, "several": 4, "multiple": 4, "multi": 4, "many": 16, "dozen": 50, "hundred": 300, "thousand": 2000}
 _DIGITS = r"(?<![\w.,/-])\d{1,3}(?:,\d{3}|\d{0,4})(?:(?:\.\d)?k)?(?![.,]?\d)"
-_N = rf"(?P<n>{_DIGITS}|\b(?:{'|'.join(_WORDS)}))(?:s of|\+)?"
+_N = rf"(?P<n>{_DIGITS}|\b(?:{'|'.join(_WORDS)}))(?:s of|\+| or more)?"
 _LINK = r"(?:of|is|to|at|about|above|over|around|level|reaches|exceeds|longer than|more than|[=:>~])"
 _IS = rf"[`*]{{0,2}}(?: ?{_LINK})* ?[`*]{{0,2}}"
 _REQUESTS = r"(?:requests?|reqs|users?|clients?|streams?|threads?|connections?|queries|prompts|sessions|calls|workers)"
@@ -40,7 +40,7 @@ _PATTERNS = {
         rf"after (?:running|serving) (?:for )?(?:\w+ ){{0,2}}?{_N}[ -]?{_TIME}",
     ],
     "concurrency": [
-        rf"{_N} (?:or more )?(?:{_AT_ONCE}(?: \w+)? {_REQUESTS}|concurrent\b|concurrency|in.flight)",
+        rf"{_N} (?:{_AT_ONCE}(?: \w+)? {_REQUESTS}|concurrent\b|concurrency|in.flight)",
         rf"{_N} (?:\w+ )?{_REQUESTS} (?:\w+ ){{0,3}}{_TOGETHER}",
         rf"(?:concurrency|concurrent {_REQUESTS}|(?<![_-])batch.size|并发数?){_IS}{_N}",
         rf"{_AT_ONCE} {_REQUESTS}|concurrently|concurrency|under (?:\w+ )?load|(?:high|heavy) (?:load|traffic)",
@@ -71,9 +71,11 @@ _PATTERNS = {
         r"audio (?:inputs?|files?|requests?)|transcri(?:be|ption)",
     ],
     "video": [r"\bvideos?\b(?! (?:card|mem|ram))|视频"],
+    "route": [r"(?<![\w/])/(?:v\d/)?(?:realtime|responses|messages|rerank|score|classify|pooling|sleep|tokenize)\b"],
+    "speculation": [r"\b(?:eagle-?3?|mtp|medusa|dflash|speculative decoding)\b"],
     "garbage": [
         r"garbage(?! coll)|gibberish|garbled|\bjunk\b|word salad|incoherent|mojibake",
-        r"nonsens\w+|meaningless|!{4,}|repetiti(?:ve|ons?)(?![_ ]pen)",
+        r"nonsens\w+|meaningless|!{4,}|exclamation (?:mark|point)s|repetiti(?:ve|ons?)(?![_ ]pen)",
         r"random (?:\w+ )?(?:characters|words|symbols|tokens)|乱码|重复",
         r"repeat\w* (?:forever|endless\w*|indefinitely|itself|the same (?:token|word|phrase|sentence|char))",
         rf"(?:empty|blank|repeat(?:ed|ing)|endless) (?:{_OUTPUT}|tokens?|words?|characters?)",

@@ -11,7 +11,7 @@ from harness.importer.text import line_at
 from harness.scenario import versions
 
 _VERSION = (
-    r"(?P<version>0\.\d{1,3}(?:\.\d{1,3}){0,2}(?:rc\d+)?(?:\.post\d+)?(?:\.dev\d+)?(?:\+[a-z\d.]*[a-z\d])?)(?!\.?\d)"
+    r"(?P<version>0\.\d{1,3}(?:\.\d{1,3}){0,2}(?:\.?rc\d+)?(?:\.post\d+)?(?:\.dev\d+)?(?:\+[a-z\d.]*[a-z\d])?)(?!\.?\d)"
 )
 # What vLLM logged is what ran, while collect_env may have been run elsewhere. The surest come first.
 _STATED = [
@@ -34,13 +34,15 @@ _IN_PROSE = [
     ),
 ]
 _LABELLED = re.compile(r"(?i)\W*vllm\b(?![-/])(?! serve)")
-_PIN = re.compile(r"(?<![\w.-])(?:transformers|torch|triton|flashinfer[\w-]*|mistral.common|xgrammar)[=>]=\d[\w.]*\w")
+_PACKAGE = r"(?<![\w.-])(?:transformers|torch|triton|flashinfer[\w-]*|mistral.common|xgrammar|lmcache|nixl)"
+_PIN = re.compile(rf"{_PACKAGE}[=>]=\d[\w.]*\w")
+_OF_A_PACKAGE = re.compile(rf"(?i){_PACKAGE}(?:\W{{1,4}}(?:from|to|and|or|version|v?\d[\w.]*+)\b)+")
 _THEN_TO_ANOTHER = re.compile(r"\W{0,2} ?(?:to|->|\u2192) ?(?:vllm )?\W{0,2}v?0\.\d", re.I)  # as in an upgrade
 _MOVING_TAG = re.compile(r"(vllm/vllm-openai)(?::latest)?")
 _FOR_CUDA = re.compile(r"vllm/vllm-openai(?![\w-])")
 _NOT_CUDA = re.compile(
     r"(?i:\brocm(?: used to build PyTorch| version)? *+[:\uff1a]? *+\d)|\bMI\d{3}X\b"
-    r"|detected platform (?!cuda)(\w{3,20})"
+    r"|detected platform (?!cuda)(\w{3,20})|\b([ctx]pu)_(?:worker|model_runner)\.py|(?i:vllm[ _-](ascend|gaudi))"
 )
 _MOST_NOTES = 8
 
@@ -60,7 +62,7 @@ class _Mention:
 def build_name(version: str) -> str | None:
     """Return a version as `server.vllm` takes it, or None if it names no release and no commit."""
     commit = re.search(r"\+g([0-9a-f]{7,40})", version)
-    name = commit[1] if commit else re.sub(r"^(0\.\d+)$", r"\1.0", version.partition("+")[0])
+    name = commit[1] if commit else re.sub(r"^(0\.\d+)$", r"\1.0", version.partition("+")[0].replace(".rc", "rc"))
     return name if versions.is_release(name) or versions.is_commit(name) else None
 
 
@@ -111,7 +113,7 @@ def _other_hardware(text: str) -> list[str]:
     """Return a caution if the paste names a platform that the usual builds are not for."""
     if "detected platform cuda" in text or not (match := _NOT_CUDA.search(text)):
         return []
-    platform, line = match[1] or "rocm", line_at(text, match.start())
+    platform, line = next(filter(None, match.groups()), "rocm").lower(), line_at(text, match.start())
     return [f"the reporter's vLLM is for {platform} (line {line}), and the usual one for cuda; choose such a build"]
 
 
@@ -133,7 +135,8 @@ def _mentions(paste: Paste) -> Iterator[_Mention]:
                 is_remedy = "install" in line and captions.claim_about(lines, number) == "works"
                 yield _Mention(match[match.lastgroup or 0], number, is_guess=False, works=is_remedy)
     labelled = [(number, line) for number, line in with_version if _LABELLED.match(line)]  # in a code block too
-    clauses = [(number, each) for number, line in (*labelled, *prose.sentences(paste)) for each in prose.clauses(line)]
+    about_vllm = ((number, _OF_A_PACKAGE.sub("_", line)) for number, line in (*labelled, *prose.sentences(paste)))
+    clauses = [(number, each) for number, line in about_vllm for each in prose.clauses(line)]
     for pattern in _IN_PROSE:
         for number, clause in clauses[:5000]:
             for match in pattern.finditer(clause):

@@ -32,7 +32,6 @@ def test_a_flag_far_from_the_launch_is_listed():
     "noise",
     [
         "See vllm/v1/core.py:12, http://vllm-host:8000, a/vllm-host:8000 and vllm:num_requests_running",
-        "ValueError: try --gpu-memory-utilization",
         "vllm serve org/m",
         "INFO non-default args: {'model': 'org/m'}",
         'Sent:\n{\n  "model": "org/m",\n  "max_tokens": 7\n}',
@@ -101,3 +100,10 @@ def test_a_model_may_be_in_the_folder_of_the_launch():
 
 def test_a_flag_with_underscores_is_named_once():
     assert notes("vllm serve org/m\nwith --enforce_eager it is the same").count("enforce_eager") == 1
+
+
+@pytest.mark.parametrize("setting", ["--kv-cache-dtype", "VLLM_USE_V2_MODEL_RUNNER=1"])
+def test_an_errors_advice_gets_no_note_and_hides_no_persons_words(setting):
+    advice = f"vllm serve org/m\n\nValueError: try {setting}\n"
+    assert setting not in notes(advice)
+    assert f"{setting} (line 4)" in notes(f"{advice}With `{setting}` it dies of an `AssertionError`.")

@@ -60,6 +60,9 @@ def in_a_folder(tmp_path, monkeypatch):
         ("vLLM version: latest, with flashinfer 0.6.1", None),
         ("The vLLM version that needs flashinfer: 0.6.1", None),
         ("vLLM version: latest, and triton 0.6.1.dev2+g0123abcde", None),
+        ("It began with the FlashInfer 0.5.2 to 0.5.3 upgrade.", None),
+        ("With flashinfer 0.5.2 on 0.28.0 it dies.", "0.28.0"),
+        ("vLLM version: v0.28.0.rc2", "0.28.0rc2"),
         ("We use flashinfer 0.6.1 and transformers 5.1.0.", None),
     ],
 )
@@ -527,6 +530,8 @@ def test_steps_in_backticks_stay_in_the_container_that_one_has_entered():
         ("ROCM used to build PyTorch   : 6.4.1", "rocm"),
         ("INFO 01-01 00:00:00 [__init__.py:1] Automatically detected platform tpu.", "tpu"),
         ("GPU: 8 x AMD MI355X", "rocm"),
+        ("INFO 01-01 00:00:00 [cpu_model_runner.py:1] Starting to load", "cpu"),
+        ("We have the vLLM Ascend plugin.", "ascend"),
         ("ROCM Version                 : Could not collect", None),
     ],
 )
@@ -678,3 +683,84 @@ def test_a_ladder_over_the_load_keeps_the_lengths_of_the_dump(lengths, words, sh
     report = Report(f"{words}\n{LAUNCH}```\n{dump}\n{traceback_through(('core.py', 'run_busy_loop'))}```")
     assert list(report.scenario.ladder) == ["concurrency"]
     assert yaml.safe_load(shown).items() <= yaml.safe_load(report.yaml)["request"].items()
+
+
+@pytest.mark.parametrize(
+    ("words", "is_set"),
+    [
+        ("resolves the hang", False),
+        ("prevents the crash", False),
+        ("makes the error go away", False),
+        ("solved it", False),
+        ("does not resolve the hang", True),
+        ("has not solved it", True),
+    ],
+)
+def test_a_flag_that_is_said_to_mend_it_is_not_guessed(words, is_set):
+    assert ("enforce-eager" in Report(f"Serving org/big-7b.\n\n`--enforce-eager` {words}.").server.args) == is_set
+
+
+def test_an_error_outside_any_log_is_only_a_guess_and_hides_no_caution():
+    report = Report(f"# A tool call is empty\n{LAUNCH}\nTypeValidationError: that is no call")
+    assert (report.guessed_from("look_for"), "which no check sees" in str(report.notes)) == (6, True)
+    assert "a guess" not in Report(f"{LAUNCH}ERROR 01-01 00:00:00 [a.py:1] KeyError: that is no call").yaml
+
+
+@pytest.mark.parametrize(
+    ("words", "caution"),
+    [
+        ("Stream to `/v1/realtime`.", "line 4 speaks of /v1/realtime, and the scenario sends nothing there"),
+        ("We have EAGLE3 on.", "line 4 speaks of EAGLE3, and the server has no `speculative`"),
+        ("It runs on 2 nodes.", "seems to span several nodes"),
+    ],
+)
+def test_what_the_report_needs_and_the_scenario_lacks_gets_a_caution(words, caution):
+    launch = LAUNCH.replace("org/m", "org/m -tp 2")
+    assert caution in str(Report(launch + words).notes)
+    assert not Report(launch).notes
+
+
+def test_the_words_for_many_blank_replies():
+    scenario = Report(f"{LAUNCH}After several calls (twenty or more times) it gives only exclamation marks.").scenario
+    assert (scenario.workload.requests, scenario.checks.degenerate) == (20, True)
+
+
+def test_the_offline_benchmark_sends_all_its_prompts_at_once():
+    report = Report("vllm bench throughput --model=org/big-7b --num-prompts=50 --input-len 30 --max-num-seqs=9")
+    request, workload = report.scenario.request, report.scenario.workload
+    assert (request.prompt_tokens, request.temperature, workload.concurrency) == (30, 1.0, 50)
+    assert (report.server.args, "of the benchmark" in report.yaml) == ({"max-num-seqs": 9}, False)
+
+
+DOCKERFILE = """```
+FROM vllm/vllm-openai:v0.29.0
+RUN --mount=type=cache,target=/c apt-get update \\
+    && apt-get install -y ffmpeg
+COPY a.py /b.py
+RUN pip install soundfile
+```
+"""
+
+
+def test_a_dockerfile_stands_in_for_the_image_that_it_builds():
+    report = Report(f"{DOCKERFILE}```\ndocker run vllm-mine org/m\n```")
+    assert (report.server.image, report.guessed_from("image")) == ("vllm/vllm-openai:v0.29.0", 2)
+    assert not report.server.setup
+    turned_on = Report.checked(re.sub(r"(?m)^  # (setup:|  - )", r"  \1", report.yaml))
+    steps = [" ".join(each.split()) for each in turned_on.server.setup]
+    assert steps == ["apt-get update && apt-get install -y ffmpeg", "pip install soundfile"]
+    assert "the code or output on line 5," in report.yaml
+
+
+@pytest.mark.parametrize(
+    ("before", "image"),
+    [
+        (DOCKERFILE, "vllm/vllm-openai:v0.28.0"),
+        (f"This fixes it:\n{DOCKERFILE}", "me/vllm:1"),
+        (DOCKERFILE.replace("COPY a.py /b.py", "FROM scratch"), "me/vllm:1"),
+        (DOCKERFILE.replace("vllm/vllm-openai:v0.29.0", "ubuntu"), "me/vllm:1"),
+    ],
+)
+def test_any_other_dockerfile_is_only_named(before, image):
+    report = Report(f"{before}```\ndocker run {image} org/m\n```")
+    assert (report.server.image, "setup" in report.yaml) == (image, False)

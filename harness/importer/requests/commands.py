@@ -1,4 +1,4 @@
-"""Reads requests from shell commands: `curl`, and `vllm bench serve`."""
+"""Reads requests from shell commands: `curl`, and `vllm bench`."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+from harness.importer.flags import is_known
 from harness.importer.launch import UNRESOLVED, Command, Load
 from harness.importer.requests.found import FoundRequest, api_among, api_of, from_body
 
@@ -41,6 +42,8 @@ def read(commands: list[Command], problems: list[str]) -> Iterator[FoundRequest]
         try:
             if re.search(r"vllm bench serve -|benchmark_serving\.py -", " ".join(words)):
                 yield replace(_bench(command.line, words), untaken=command.untaken)
+            elif re.search(r"vllm bench throughput -", " ".join(words)):
+                yield replace(_bench(command.line, _as_served(words)), untaken=command.untaken)
             elif _CURL & set(words) and (found := _curl(command, words)):
                 found.repeat(_load_of(command))
                 if rest := _rest_of(command, words):
@@ -117,6 +120,11 @@ def _parse_body(data: str) -> dict[str, Any]:
         if isinstance(body, dict):
             return body
     raise ValueError("its body is not valid JSON")
+
+
+def _as_served(words: list[str]) -> list[str]:
+    """Return the words of the offline `vllm bench throughput` as those of `vllm bench serve`, without the engine's."""
+    return ["--temperature", "1.0", *(word for word in words if not (word[:2] == "--" and is_known(word[2:])))]
 
 
 def _bench(line: int, words: list[str]) -> FoundRequest:
