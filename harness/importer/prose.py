@@ -97,7 +97,7 @@ _END_OF_CLAUSE = re.compile(
 _DENIED = re.compile(r"(?:\b(?:not|no|never|without)|n't) (?:\w+ )?$", re.I)
 _RUNNING = re.compile(r"Running: (\d{1,5}) reqs")  # in vLLM's statistics
 _LONGEST_LINE = 3000  # characters that are read of a line
-_MOST_LINES = 2000
+_MOST_CHARACTERS = 100_000  # of prose that are read. An issue on GitHub has at most 65,536
 
 
 @dataclass(frozen=True)
@@ -118,12 +118,15 @@ def is_printed(line: str) -> bool:
 
 def sentences(paste: Paste) -> Iterator[tuple[int, str]]:
     """Yield the number and the text of each line that a person wrote about this bug: prose, and comments in code."""
+    room = _MOST_CHARACTERS
     for block in paste.blocks:
         for number, line in enumerate(block.lines, block.line):
             if block.is_code or number in paste.accounted or number in paste.python:
                 line = f" {line}".partition(" # ")[2]
             line = line[:_LONGEST_LINE]
             if line.strip() and not (LOG_LINE.search(line) or _ABOUT_ANOTHER_ISSUE.match(line)):
+                if (room := room - max(len(line), 50)) < 0:  # a short line takes time too
+                    return
                 yield number, re.sub(r"`[^`]*`|<img.*|\S*https?://\S*", _unless_prose, line)
 
 
@@ -139,7 +142,7 @@ def clauses(line: str) -> list[str]:
 def cues(paste: Paste) -> list[Cue]:
     """Return the words that give a load or a symptom by their lines, and then the most requests that a log shows."""
     found = []
-    for _, (number, line) in zip(range(_MOST_LINES), sentences(paste), strict=False):
+    for number, line in sentences(paste):
         for clause in clauses(line):
             works = captions.claim_in(clause) == "works"
             as_written = clause

@@ -764,3 +764,8 @@ def test_a_dockerfile_stands_in_for_the_image_that_it_builds():
 def test_any_other_dockerfile_is_only_named(before, image):
     report = Report(f"{before}```\ndocker run {image} org/m\n```")
     assert (report.server.image, "setup" in report.yaml) == (image, False)
+
+
+def test_prose_past_the_limit_is_named_and_not_guessed_from():
+    report = Report(LAUNCH + ("and so on " * 100 + "\n") * 101 + "It hangs.")
+    assert ("a guess" in report.yaml, "the text on lines 4-105," in report.yaml) == (False, True)
