@@ -135,6 +135,16 @@ def test_tags_select_and_shards_split(rig):
     assert "from 1 to N" in command("run", "suite", "--shard", "0/2").stderr
 
 
+def test_a_setting_that_spoils_a_scenario_counts_only_if_its_tag_is_chosen(rig):
+    rig.add("a", tags="spark", needs={"gpus": 64})
+    rig.add("b", tags="cpu", request={"prompt": "Hello"}, ladder=None)
+    settings = {"request.prompt_tokens": 9}
+    assert list(outcomes(night(1, tags=["spark"], settings=settings))) == ["a"]
+    assert outcomes(night(2, tags=["cpu"], settings=settings)) == {"b": "not-tested"}
+    Path("suite/c.yaml").write_text("tags: [cpu]\nserver: [")
+    assert list(outcomes(night(3, tags=["spark"], settings=settings))) == ["a", "c"]
+
+
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_an_interrupted_suite_has_its_page_and_resumes(rig, jobs):
     rig.add("a")

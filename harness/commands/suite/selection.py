@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -27,6 +28,7 @@ class SuiteFile:
     folder: str  # its run folder's name
     scenario: Scenario | None
     error: str = ""  # why it could not be loaded
+    tags: Sequence[str] | None = None  # if they are known
 
     @property
     def hunts(self) -> bool:
@@ -47,7 +49,7 @@ def select(
     """Load the scenario files under `paths`, and return those of this shard that have one of `tags` and none of `skip`.
 
     With no `tags`, any will do. `shard` is (I, N): every N-th file, starting with the I-th. A file that cannot be
-    loaded has no known tags. It is always kept, so that its error is reported.
+    loaded even without the `settings` has no known tags. It is always kept, so that its error is reported.
     """
     files: list[SuiteFile] = []
     for path in _scenario_paths(paths):
@@ -55,9 +57,9 @@ def select(
     _require_known_tags(files, tags)
 
     def is_wanted(file: SuiteFile) -> bool:
-        if file.scenario is None:
+        if file.tags is None:
             return True
-        its_tags = set(file.scenario.tags)
+        its_tags = set(file.tags)
         return its_tags.isdisjoint(skip) and not (tags and its_tags.isdisjoint(tags))
 
     if not any(map(is_wanted, files)):
@@ -85,9 +87,9 @@ def _require_known_tags(files: Sequence[SuiteFile], tags: Sequence[str]) -> None
     """Raise UsageError for a tag that no scenario has, unless a file that could not be loaded may have it."""
     known: set[str] = set()
     for file in files:
-        if file.scenario is None:
+        if file.tags is None:
             return
-        known.update(file.scenario.tags)
+        known.update(file.tags)
     for tag in tags:
         if tag not in known:
             raise UsageError(unknown("tag", tag, sorted(known)) if known else "no scenario here has tags")
@@ -107,7 +109,15 @@ def _load(path: Path, settings: Mapping[str, Any], taken: set[str]) -> SuiteFile
     suffix = next(candidate for candidate in suffixes if stem.lower() + candidate not in taken)
     if scenario and suffix:  # history is kept by name, so two scenarios must not share one
         scenario = scenario.model_copy(update={"name": scenario.name + suffix})
-    return SuiteFile(scenario.name if scenario else path.stem, stem + suffix, scenario, error)
+    tags = scenario.tags if scenario else _own_tags(path, settings)
+    return SuiteFile(scenario.name if scenario else path.stem, stem + suffix, scenario, error, tags)
+
+
+def _own_tags(path: Path, settings: Mapping[str, Any]) -> Sequence[str] | None:
+    """Return the tags of a file that only the suite's `settings` spoil, since those may be meant for other files."""
+    with suppress(Exception):  # its error has been kept already
+        return load_scenario(path, {name: value for name, value in settings.items() if name == "tags"}).tags
+    return None
 
 
 def _yaml_files(path: Path) -> Iterator[Path]:
