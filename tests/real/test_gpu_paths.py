@@ -118,7 +118,9 @@ def test_a_hunt_meets_the_gdn_assert_in_its_first_request(cpu):
     found = harness.hunt(launch, out="hunt", seed=1, max_time=300)
     first = found.finds[0]
     assert (first.boot, first.requests, first.fate, first.failure.function) == (1, 1, "bug", "embedding")
-    (finding,) = harness.load_result(found.folder / "bugs" / first.bug).findings
+    # The bug's own run gets only the last third of the time, so it is finished as the hunt's summary says.
+    run = found.folder / "bugs" / first.bug
+    (finding,) = harness.run(harness.load_scenario(run / "scenario.yaml"), out=run, resume=True).findings
     assert (finding.failing_ranges, finding.variation, finding.confirmed) == ([(16, 16)], "first-request", True)
 
 
