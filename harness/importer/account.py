@@ -8,6 +8,7 @@ from itertools import groupby
 from harness.importer.commands import first_words
 from harness.importer.launch import Block, Command, Paste
 from harness.importer.prose import LOG_LINE
+from harness.importer.text import in_lists_of
 
 # Punctuation, markup, and the words of vLLM's form for a bug report.
 _SAYS_NOTHING = re.compile(
@@ -51,8 +52,7 @@ def notes(paste: Paste, unused_commands: list[Command]) -> Iterator[str]:
 
 def _commands(commands: list[Command]) -> Iterator[str]:
     named = list(dict.fromkeys(f"`{first_words(each.words)}` (line {each.line})" for each in commands))
-    for at in range(0, min(len(named), _MOST_COMMANDS), _COMMANDS_PER_NOTE):
-        yield ", ".join(named[at : at + _COMMANDS_PER_NOTE])
+    yield from in_lists_of(_COMMANDS_PER_NOTE, named[:_MOST_COMMANDS])
     if named[_MOST_COMMANDS:]:
         yield f"{len(named) - _MOST_COMMANDS} more commands, up to line {max(each.line for each in commands)}"
 

@@ -21,7 +21,7 @@ from harness.importer.proposal import Proposal
 from harness.importer.requests import choose as requests, clients, dumps
 from harness.importer.requests.found import FoundRequest
 from harness.importer.server import Builder
-from harness.importer.text import read_text
+from harness.importer.text import in_lists_of, read_text
 from harness.scenario.schema import OWN_KEYS, Server
 from harness.scenario.section import first_cause
 
@@ -84,7 +84,7 @@ def _convert(raw: bytes, paste: Paste, line: int | None) -> Imported:
     left_out = [note for each in notes for note in each.left_out] + request_notes + dump_notes + proposal.left_out()
     cautions = [*hazards(server), *(note for each in notes for note in each.cautions), *proposal.cautions]
     guessed = [f"{key[-1]} (line {at})" for key, at in guesses.items()]
-    cautions += [f"these are guesses: {', '.join(guessed[at : at + 6])}" for at in range(0, len(guessed), 6)]
+    cautions += [f"these are guesses: {each}" for each in in_lists_of(6, guessed)]
     return with_notes(body, [*left_out, *account.notes(paste, unused)], cautions, redactor)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from harness.importer import captions, flags
 from harness.importer.launch import PastedLaunch
 from harness.importer.prose import is_printed
+from harness.importer.text import in_lists_of
 from harness.releases import facts
 
 _IMAGE = re.compile(
@@ -43,10 +44,7 @@ def reconcile(lines: list[str], launch: PastedLaunch, launch_flags: dict[str, An
         if options := flags.named_in(command):
             launch.cautions.append(f"line {number} runs the recipe with {options}; the scenario has only its defaults")
     places = list(place_by_missing_flag.values())
-    launch.left_out += [
-        f"{', '.join(places[at : at + _FLAGS_PER_NOTE])}: named outside the launch"
-        for at in range(0, len(places), _FLAGS_PER_NOTE)
-    ]
+    launch.left_out += [f"{each}: named outside the launch" for each in in_lists_of(_FLAGS_PER_NOTE, places)]
 
 
 def _distinct_matches(pattern: re.Pattern[str], lines: list[str]) -> Iterator[tuple[int, str]]:

@@ -12,7 +12,7 @@ from harness.base.terms import Symptom
 from harness.importer.failure import Reported
 from harness.importer.prose import Cue
 from harness.importer.requests.found import FoundRequest
-from harness.importer.text import line_at
+from harness.importer.text import in_lists_of, line_at
 from harness.scenario import axes, release, validate
 from harness.scenario.schema import Scenario, Server
 from harness.scenario.values import dig
@@ -113,7 +113,7 @@ class Proposal:
         is_about_images = "images" in self.blocks["request"]
         cues = [each for each in self.cues if each.topic not in _UNNAMED and (each.topic != "size" or is_about_images)]
         named = list({each.words.lower(): f"`{each.words}` (line {each.line})" for each in cues}.values())
-        return [f"from the prose: {', '.join(named[at : at + 5])}" for at in range(0, min(len(named), 20), 5)]
+        return [f"from the prose: {each}" for each in in_lists_of(5, named[:20])]
 
     def _cue(self, topic: str) -> Cue | None:
         """Return the words on a topic that are not said to work: those with the largest number, or else the first."""

@@ -58,6 +58,11 @@ def line_at(text: str, index: int) -> int:
     return text.count("\n", 0, index) + 1
 
 
+def in_lists_of(most: int, items: list[str]) -> list[str]:
+    """Join items with commas into texts of at most so many each, since a long note is cut short."""
+    return [", ".join(items[at : at + most]) for at in range(0, len(items), most)]
+
+
 def written(value: Any) -> str:
     """Return a parsed value as text. A mapping or list was JSON without quotes around it, so it becomes JSON again."""
     if isinstance(value, dict | list):

@@ -39,10 +39,11 @@ def read(commands: list[Command], problems: list[str]) -> Iterator[FoundRequest]
     """Yield the request that each `curl` or `vllm bench serve` sends. Add to `problems` each that cannot be read."""
     for command in commands:
         words = [part for word in command.words for part in _flag_and_value(word)]
+        text = " ".join(words)
         try:
-            if re.search(r"vllm bench serve -|benchmark_serving\.py -", " ".join(words)):
+            if re.search(r"vllm bench serve -|benchmark_serving\.py -", text):
                 yield replace(_bench(command.line, words), untaken=command.untaken)
-            elif re.search(r"vllm bench throughput -", " ".join(words)):
+            elif "vllm bench throughput -" in text:
                 yield replace(_bench(command.line, _as_served(words)), untaken=command.untaken)
             elif _CURL & set(words) and (found := _curl(command, words)):
                 found.repeat(_load_of(command))
